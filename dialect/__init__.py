@@ -1,0 +1,1 @@
+"""Formats as data, a plain reference rounding, and the `narrow` types and ops."""

@@ -1,0 +1,125 @@
+"""What a cast does: its two ends, its rounding and its overflow policy."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeVar
+
+import numpy as np
+
+from narrowfloat.dialect.errors import ArgumentError, unknown_choice
+from narrowfloat.dialect.formats import FloatFormat
+
+
+class Rounding(StrEnum):
+    """The first five are arith's modes, in the order of its enum."""
+
+    TO_NEAREST_EVEN = "to_nearest_even"
+    DOWNWARD = "downward"
+    UPWARD = "upward"
+    TOWARD_ZERO = "toward_zero"
+    TO_NEAREST_AWAY = "to_nearest_away"
+    STOCHASTIC = "stochastic"
+
+
+class Overflow(StrEnum):
+    DEFAULT = "default"
+    SATURATE = "saturate"
+    SATURATE_INF = "saturate_inf"
+
+
+Mode = TypeVar("Mode", Rounding, Overflow)
+
+
+def parse_mode(kind: type[Mode], name: object) -> Mode:
+    try:
+        return kind(str(name))
+    except ValueError:
+        raise unknown_choice(kind.__name__.lower(), name, map(str, kind)) from None
+
+
+@dataclass(frozen=True)
+class IntegerFormat:
+    width: int
+    signed: bool
+
+    def __str__(self) -> str:
+        return f"{'i' if self.signed else 'ui'}{self.width}"
+
+    @property
+    def min(self) -> int:
+        return -(1 << (self.width - 1)) if self.signed else 0
+
+    @property
+    def max(self) -> int:
+        return (1 << (self.width - self.signed)) - 1
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.width == 1:
+            return np.dtype(bool)
+        return np.dtype(f"{'i' if self.signed else 'u'}{self.width // 8}")
+
+
+Number = FloatFormat | IntegerFormat
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """One cast, rounded once.
+
+    Stochastic rounding takes a uint32 `r` per element. With `f` the first 32 bits of the
+    fraction of a step by which the magnitude passes the value below it, the magnitude rounds up
+    when `f + r >= 2**32`.
+
+    A float becomes an integer by rounding in the given mode and clamping; NaN gives 0.
+    """
+
+    source: Number
+    result: Number
+    rounding: Rounding = Rounding.TO_NEAREST_EVEN
+    overflow: Overflow = Overflow.DEFAULT
+    limit: float | None = None
+    """Magnitudes clamp to the largest value of `result` that is at most this.
+
+    Under the default policy a limit means `saturate`.
+    """
+
+    def __post_init__(self) -> None:
+        if isinstance(self.result, IntegerFormat):
+            if isinstance(self.source, IntegerFormat):
+                raise ArgumentError(
+                    f"one side of a cast must be a float, but it is {self.source} to {self.result}"
+                )
+            if self.limit is not None or self.rounding is Rounding.STOCHASTIC:
+                raise ArgumentError(
+                    f"a cast to {self.result} takes neither a limit nor stochastic rounding"
+                )
+        elif self.limit is not None:
+            least, most = self.result.smallest_subnormal, self.result.max
+            if math.isnan(self.limit) or not least <= self.limit <= most:
+                raise ArgumentError(
+                    f"limit {self.limit:g} is outside {least:g} to {most:g}, "
+                    f"the positive range of {self.result}"
+                )
+            if self.overflow is Overflow.DEFAULT:
+                object.__setattr__(self, "overflow", Overflow.SATURATE)
+
+    def __str__(self) -> str:
+        return f"{self.source} -> {self.result}"
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every value, NaN and infinity included, comes through unchanged."""
+        return (
+            isinstance(self.source, FloatFormat)
+            and isinstance(self.result, FloatFormat)
+            and self.result.holds(self.source)
+            and self.limit is None
+            and not (self.overflow is Overflow.SATURATE_INF and self.source.has_infinity)
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is what `arith.truncf` with no mode does."""
+        return self.rounding is Rounding.TO_NEAREST_EVEN and self.overflow is Overflow.DEFAULT

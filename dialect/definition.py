@@ -1,0 +1,150 @@
+"""The `narrow` dialect in IRDL, so that MLIR itself parses and verifies it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlir import ir
+from mlir.dialects import irdl
+
+# MLIR 22 aborts on an `irdl.base` inside `irdl.any_of`, so "a float, a vector or a tensor" has
+# to be "any" here.
+Constraint = Literal["any", "tensor", "f32"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An operand or a result."""
+
+    name: str
+    constraint: Constraint
+    count: Literal["single", "optional", "variadic"] = "single"
+
+
+@dataclass(frozen=True)
+class OpDefinition:
+    """IRDL cannot state shapes or optional attributes, so `verification.py` checks those."""
+
+    name: str
+    operands: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    attributes: dict[str, str]
+    description: str
+
+
+CONVERT = OpDefinition(
+    "convert",
+    (Slot("input", "any"), Slot("random", "any", "optional")),
+    (Slot("output", "any"),),
+    {
+        "rounding": '`"to_nearest_even"` (default), `"downward"`, `"upward"`, `"toward_zero"`, '
+        '`"to_nearest_away"` or `"stochastic"`',
+        "overflow": '`"default"`, `"saturate"` or `"saturate_inf"`',
+        "limit": "A float: the magnitude to saturate at",
+        "unsigned": "Unit: the integer side is unsigned",
+        "source_format": "A float type: the integer input holds its codes",
+        "result_format": "A float type: the integer output holds its codes",
+    },
+    "Casts scalars, vectors or tensors between any two float formats, or to or from integers, "
+    "rounding once. `random` is given with stochastic rounding only: one i32 per element.",
+)
+
+OCP_TO_FNUZ = OpDefinition(
+    "ocp_to_fnuz",
+    (Slot("input", "any"), Slot("scale", "any")),
+    (Slot("output", "any"), Slot("doubled_scale", "any")),
+    {},
+    "Rewrites f8E4M3FN or f8E5M2 values as their FNUZ twins at half the value and doubles the "
+    "scale, which keeps every finite product. -0 becomes 0; NaN and infinity become NaN.",
+)
+
+SCALED_MATMUL = OpDefinition(
+    "scaled_matmul",
+    (
+        Slot("a", "tensor"),
+        Slot("b", "tensor"),
+        Slot("scale_a", "any", "optional"),
+        Slot("scale_b", "any", "optional"),
+        Slot("bias", "tensor", "optional"),
+    ),
+    (Slot("output", "tensor"),),
+    {"transpose_b": "Unit: `b`, and a rank-2 `scale_b`, are stored with N first"},
+    "Computes `(a * scale_a) @ (b * scale_b) + bias` in f32 for `a` [M, K], `b` [K, N] and "
+    "`bias` [N], and rounds once to the result's type. A scale is f32: a scalar or rank 0 (per "
+    "tensor), rank 1 (per row of `a`, per column of `b`), or rank 2, laid out as its matrix is, "
+    "with one entry per 128 elements of K. A static size of 1 broadcasts.",
+)
+
+PRODUCT_SUM = OpDefinition(
+    "product_sum",
+    (Slot("lhs", "any"), Slot("rhs", "any"), Slot("scales", "f32", "variadic")),
+    (Slot("sum", "f32"),),
+    {
+        "lhs_format": "A float type: the integer `lhs` holds its codes",
+        "rhs_format": "A float type: the integer `rhs` holds its codes",
+    },
+    "Marks a `linalg.generic` as a recognised contraction; the passes write it. It is the f32 "
+    "sum, over the generic's reduction loops, of the product of its operands, which are block "
+    "arguments. The rest of the body is the fused tail and runs once per output element.",
+)
+
+OPS = (CONVERT, OCP_TO_FNUZ, SCALED_MATMUL, PRODUCT_SUM)
+
+SCALE_BLOCK = 128
+"""How many elements along K share one block scale."""
+
+
+def irdl_module() -> ir.Module:
+    """The dialect's definition, in the current context."""
+    with ir.Location.unknown():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body), ir.InsertionPoint(irdl.dialect("narrow").body):
+            _define_float_type()
+            for op in OPS:
+                _define_op(op)
+    return module
+
+
+def load_dialect(context: ir.Context | None = None) -> None:
+    """Makes `narrow` known to `context`, or to the current one. Loading twice does nothing."""
+    with context or ir.Context.current as current:
+        if not current.is_registered_operation("narrow.convert"):
+            irdl.load_dialects(irdl_module())
+
+
+def new_context() -> ir.Context:
+    """A context that knows `narrow` and starts no threads, which would not survive `fork`."""
+    context = ir.Context()
+    context.enable_multithreading(False)
+    load_dialect(context)
+    return context
+
+
+def _define_float_type() -> None:
+    kinds = {
+        "name": "string",
+        "exponent_bits": "integer",
+        "mantissa_bits": "integer",
+        "bias": "integer",
+        "specials": "string",
+    }
+    with ir.InsertionPoint(irdl.type_("float").body):
+        parameters = [irdl.base(base_name=f"#builtin.{kind}") for kind in kinds.values()]
+        irdl.parameters(parameters, list(kinds))
+
+
+def _define_op(op: OpDefinition) -> None:
+    with ir.InsertionPoint(irdl.operation_(op.name).body):
+        for declare, slots in ((irdl.operands_, op.operands), (irdl.results_, op.results)):
+            declare(
+                [_constraint(slot.constraint) for slot in slots],
+                [slot.name for slot in slots],
+                [getattr(irdl.Variadicity, slot.count) for slot in slots],
+            )
+
+
+def _constraint(kind: Constraint) -> ir.Value:
+    if kind == "tensor":
+        return irdl.base(base_name="!builtin.tensor")
+    if kind == "f32":
+        return irdl.is_(ir.TypeAttr.get(ir.F32Type.get()))
+    return irdl.any()

@@ -1,0 +1,189 @@
+"""Floating-point formats as data. Everything else about a format derives from its record."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from narrowfloat.dialect.errors import ArgumentError, unknown_choice
+
+SPECIALS = ("ieee", "fn", "fnuz", "finite")
+MAX_WIDTH = 16
+_WIDE_IEEE = {("f32", 8, 23, 127, "ieee"), ("f64", 11, 52, 1023, "ieee")}
+# Leaves room in f64, where casts of wide-ranged formats are computed, for their subnormals.
+_MAX_EXPONENT = 1023
+_MIN_EXPONENT = -1074
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """A binary format of a sign bit, an exponent field and a mantissa field, with subnormals.
+
+    `specials` says which codes are not finite numbers:
+
+    - `"ieee"`: the top exponent holds the infinities and the NaNs.
+    - `"fn"`: no infinity; the two codes with all exponent and mantissa bits set are NaN.
+    - `"fnuz"`: no infinity and no negative zero; that code is the only NaN.
+    - `"finite"`: every code is a number.
+    """
+
+    name: str
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name or not self.name.isprintable():
+            raise ArgumentError(f"a format's name must be printable text, not {self.name!r}")
+        for field in ("exponent_bits", "mantissa_bits", "bias"):
+            value = getattr(self, field)
+            if isinstance(value, bool) or not isinstance(value, int | np.integer):
+                raise ArgumentError(f"{field} must be an integer, not {value!r}")
+            object.__setattr__(self, field, int(value))
+        if not isinstance(self.specials, str) or self.specials not in SPECIALS:
+            raise unknown_choice("specials", self.specials, SPECIALS)
+        if reason := self._nonsense():
+            raise ArgumentError(f"format {self.name!r} {reason}")
+
+    def _nonsense(self) -> str | None:
+        if self.exponent_bits < 1:
+            return f"needs at least 1 exponent bit, not {self.exponent_bits}"
+        if self.mantissa_bits < 0:
+            return f"cannot have {self.mantissa_bits} mantissa bits"
+        fields = (self.name, self.exponent_bits, self.mantissa_bits, self.bias, self.specials)
+        if self.width > MAX_WIDTH and fields not in _WIDE_IEEE:
+            return f"is {self.width} bits wide with its sign; the limit is {MAX_WIDTH} bits"
+        if self.has_infinity and self.mantissa_bits == 0:
+            return "needs a mantissa bit to tell NaN from infinity, as its specials are 'ieee'"
+        if self.max_code >> self.mantissa_bits == 0:
+            return "has no normal number: its special codes take up the only nonzero exponent"
+        lowest = self.min_exponent - self.mantissa_bits
+        if self.max_exponent > _MAX_EXPONENT or lowest < _MIN_EXPONENT:
+            return (
+                f"spans 2^{lowest} to 2^{self.max_exponent} with {self.exponent_bits} exponent "
+                f"bits and bias {self.bias}, which is past the range of f64"
+            )
+        return None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def width(self) -> int:
+        return 1 + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def storage_bits(self) -> int:
+        """Width of the unsigned integer that holds a code, in its low bits."""
+        return max(8, 1 << (self.width - 1).bit_length())
+
+    @property
+    def has_infinity(self) -> bool:
+        return self.specials == "ieee"
+
+    @property
+    def has_negative_zero(self) -> bool:
+        return self.specials != "fnuz"
+
+    @property
+    def sign_mask(self) -> int:
+        return 1 << (self.width - 1)
+
+    @property
+    def max_code(self) -> int:
+        """Code of the largest finite value. The next code is what an overflow gives, if any."""
+        reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
+        return self.sign_mask - 1 - reserved
+
+    @property
+    def nan_code(self) -> int | None:
+        """Code of the quiet NaN that casts produce."""
+        if self.specials == "finite":
+            return None
+        quiet_bit = 1 << (self.mantissa_bits - 1) if self.has_infinity else 0
+        return self.max_code + 1 + quiet_bit
+
+    @property
+    def min_exponent(self) -> int:
+        """Exponent of the least normal value."""
+        return 1 - self.bias
+
+    @property
+    def max_exponent(self) -> int:
+        return (self.max_code >> self.mantissa_bits) - self.bias
+
+    @property
+    def max(self) -> float:
+        one = 1 << self.mantissa_bits
+        return math.ldexp(one + self.max_code % one, self.max_exponent - self.mantissa_bits)
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1, self.min_exponent)
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return math.ldexp(1, self.min_exponent - self.mantissa_bits)
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        """The NumPy dtype, or None for a format that travels as unsigned codes."""
+        return _DTYPES.get(self)
+
+    @property
+    def code_dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"u{self.storage_bits // 8}")
+
+    def holds(self, other: "FloatFormat") -> bool:
+        """Whether every value of `other`, special or not, is a value of this format."""
+        return (
+            self.mantissa_bits >= other.mantissa_bits
+            and self.max >= other.max
+            and self.smallest_subnormal <= other.smallest_subnormal
+            and self.has_infinity >= other.has_infinity
+            and self.has_negative_zero >= other.has_negative_zero
+            and (self.nan_code is not None or other.nan_code is None)
+        )
+
+
+f8E4M3FNUZ = FloatFormat("f8E4M3FNUZ", 4, 3, 8, "fnuz")
+f8E5M2FNUZ = FloatFormat("f8E5M2FNUZ", 5, 2, 16, "fnuz")
+bf16 = FloatFormat("bf16", 8, 7, 127, "ieee")
+f8E4M3FN = FloatFormat("f8E4M3FN", 4, 3, 7, "fn")
+f8E5M2 = FloatFormat("f8E5M2", 5, 2, 15, "ieee")
+f16 = FloatFormat("f16", 5, 10, 15, "ieee")
+f32 = FloatFormat("f32", 8, 23, 127, "ieee")
+f64 = FloatFormat("f64", 11, 52, 1023, "ieee")
+
+_DTYPES: dict[FloatFormat, np.dtype[Any]] = {
+    f8E4M3FNUZ: np.dtype(ml_dtypes.float8_e4m3fnuz),
+    f8E5M2FNUZ: np.dtype(ml_dtypes.float8_e5m2fnuz),
+    bf16: np.dtype(ml_dtypes.bfloat16),
+    f8E4M3FN: np.dtype(ml_dtypes.float8_e4m3fn),
+    f8E5M2: np.dtype(ml_dtypes.float8_e5m2),
+    f16: np.dtype(np.float16),
+    f32: np.dtype(np.float32),
+    f64: np.dtype(np.float64),
+    FloatFormat("f8E4M3", 4, 3, 7, "ieee"): np.dtype(ml_dtypes.float8_e4m3),
+    FloatFormat("f8E3M4", 3, 4, 3, "ieee"): np.dtype(ml_dtypes.float8_e3m4),
+    FloatFormat("f8E4M3B11FNUZ", 4, 3, 11, "fnuz"): np.dtype(ml_dtypes.float8_e4m3b11fnuz),
+    FloatFormat("f6E2M3FN", 2, 3, 1, "finite"): np.dtype(ml_dtypes.float6_e2m3fn),
+    FloatFormat("f6E3M2FN", 3, 2, 3, "finite"): np.dtype(ml_dtypes.float6_e3m2fn),
+    FloatFormat("f4E2M1FN", 2, 1, 1, "finite"): np.dtype(ml_dtypes.float4_e2m1fn),
+}
+
+BUILTIN = {format.name: format for format in _DTYPES}
+"""The formats that MLIR has a type for, by that type's name."""
+
+BY_DTYPE = {dtype: format for format, dtype in _DTYPES.items()}
+
+FNUZ_OF_OCP = {f8E4M3FN: f8E4M3FNUZ, f8E5M2: f8E5M2FNUZ}
+"""Each OCP format's FNUZ twin: the same fields, with a bias one higher."""
+
+
+def carrier(*formats: FloatFormat) -> FloatFormat:
+    """The narrower of f32 and f64 that holds every value of `formats`."""
+    return f32 if all(map(f32.holds, formats)) else f64

@@ -1,0 +1,114 @@
+"""Reading and writing the `narrow` ops. `verification.py` checks them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from narrowfloat.dialect.conversion import (
+    Conversion,
+    IntegerFormat,
+    Number,
+    Overflow,
+    Rounding,
+    parse_mode,
+)
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.formats import FloatFormat
+from narrowfloat.dialect.types import element_type, format_of, mlir_type, with_element
+
+_SEGMENTS = "operandSegmentSizes"
+
+
+def stored_format(op: ir.Operation, attribute: str, type: ir.Type) -> FloatFormat | None:
+    """The format of values of `type`, which are codes if `op` has `attribute`."""
+    if attribute in op.attributes:
+        return format_of(op.attributes[attribute].value)
+    return format_of(type)
+
+
+def read_conversion(op: ir.Operation) -> Conversion:
+    """What a `narrow.convert` does."""
+    attributes = op.attributes
+
+    def side(attribute: str, type: ir.Type) -> Number:
+        if format := stored_format(op, attribute, type):
+            return format
+        element = element_type(type)
+        if not isinstance(element, ir.IntegerType) or not element.is_signless:
+            raise ArgumentError(f"cannot cast {element}: it is no known float or signless integer")
+        if element.width > 64:
+            raise ArgumentError(f"cannot cast {element}: the limit is 64 bits")
+        return IntegerFormat(element.width, "unsigned" not in attributes)
+
+    def setting(name: str, default: str | None) -> str | None:
+        return attributes[name].value if name in attributes else default
+
+    limit = setting("limit", None)
+    return Conversion(
+        side("source_format", op.operands[0].type),
+        side("result_format", op.results[0].type),
+        parse_mode(Rounding, setting("rounding", Rounding.TO_NEAREST_EVEN)),
+        parse_mode(Overflow, setting("overflow", Overflow.DEFAULT)),
+        None if limit is None else float(limit),
+    )
+
+
+def build_convert(
+    value: ir.Value, conversion: Conversion, random: ir.Value | None = None, *, codes: bool = False
+) -> ir.Value:
+    """Emits a `narrow.convert`. `value` may hold codes; with `codes`, the result does."""
+    source, result = conversion.source, conversion.result
+    attributes = {}
+    if conversion.rounding is not Rounding.TO_NEAREST_EVEN:
+        attributes["rounding"] = ir.StringAttr.get(conversion.rounding)
+    if conversion.overflow is not Overflow.DEFAULT:
+        attributes["overflow"] = ir.StringAttr.get(conversion.overflow)
+    if conversion.limit is not None:
+        attributes["limit"] = ir.FloatAttr.get_f64(conversion.limit)
+    if any(isinstance(side, IntegerFormat) and not side.signed for side in (source, result)):
+        attributes["unsigned"] = ir.UnitAttr.get()
+    if isinstance(source, FloatFormat) and format_of(value.type) is None:
+        attributes["source_format"] = ir.TypeAttr.get(mlir_type(source))
+    if isinstance(result, IntegerFormat):
+        element = ir.IntegerType.get_signless(result.width)
+    elif codes:
+        attributes["result_format"] = ir.TypeAttr.get(mlir_type(result))
+        element = ir.IntegerType.get_signless(result.storage_bits)
+    else:
+        element = mlir_type(result)
+    operands = [value] if random is None else [value, random]
+    results = [with_element(value.type, element)]
+    return ir.Operation.create("narrow.convert", results, operands, attributes).result
+
+
+def build_product_sum(lhs: ir.Value, rhs: ir.Value, scales: Sequence[ir.Value] = ()) -> ir.Value:
+    return ir.Operation.create("narrow.product_sum", [ir.F32Type.get()], [lhs, rhs, *scales]).result
+
+
+@dataclass(frozen=True)
+class ScaledMatmul:
+    """The operands of a `narrow.scaled_matmul`."""
+
+    a: ir.Value
+    b: ir.Value
+    scale_a: ir.Value | None
+    scale_b: ir.Value | None
+    bias: ir.Value | None
+    transpose_b: bool
+
+    @classmethod
+    def read(cls, op: ir.Operation) -> "ScaledMatmul":
+        operands = iter(op.operands)
+        a, b, scale_a, scale_b, bias = (
+            next(operands) if present else None for present in op.attributes[_SEGMENTS]
+        )
+        return cls(a, b, scale_a, scale_b, bias, "transpose_b" in op.attributes)
+
+    def build(self, result: ir.Type) -> ir.Value:
+        slots = [self.a, self.b, self.scale_a, self.scale_b, self.bias]
+        attributes = {_SEGMENTS: ir.DenseI32ArrayAttr.get([int(s is not None) for s in slots])}
+        if self.transpose_b:
+            attributes["transpose_b"] = ir.UnitAttr.get()
+        operands = [slot for slot in slots if slot is not None]
+        return ir.Operation.create("narrow.scaled_matmul", [result], operands, attributes).result

@@ -1,0 +1,47 @@
+"""Finding things in IR."""
+
+from collections.abc import Container, Iterator
+
+from mlir import ir
+
+
+def nested_ops(root: ir.Operation, names: Container[str] | None = None) -> list[ir.Operation]:
+    """The ops in and under `root`, inner ones first, as a list that rewriting cannot disturb."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if names is None or op.name in names:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
+    return found
+
+
+def block_ops(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block.operations]
+
+
+def ancestors(op: ir.Operation) -> Iterator[ir.Operation]:
+    while (op := op.operation.parent) is not None:
+        yield op.operation
+
+
+def defining_op(value: ir.Value) -> ir.Operation | None:
+    """The op that `value` is a result of; None for a block argument."""
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    """The ops that use `value`, once per use."""
+    return [use.owner.operation for use in value.uses]
+
+
+def is_used(value: ir.Value) -> bool:
+    return next(iter(value.uses), None) is not None
+
+
+def in_kernel(op: ir.Operation) -> bool:
+    """Whether `op` is GPU code rather than host code."""
+    return any(outer.name in ("gpu.launch", "gpu.module") for outer in ancestors(op))

@@ -1,0 +1,74 @@
+"""The ties between formats, MLIR types and NumPy dtypes."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from narrowfloat.dialect.conversion import IntegerFormat
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.formats import BUILTIN, FloatFormat
+
+# The bindings cannot read the parameters of an IRDL type, so they come from its printed form.
+_CUSTOM_TYPE = re.compile(
+    r'!narrow\.float<"(.*)", (-?\d+)(?: : \w+)?, (-?\d+)(?: : \w+)?, (-?\d+)(?: : \w+)?, "(.*)">'
+)
+
+
+def mlir_type(format: FloatFormat) -> ir.Type:
+    """MLIR's own type for `format` where it has one, and a `!narrow.float` otherwise."""
+    if format.dtype is not None:
+        return ir.Type.parse(format.name)
+    return ir.Type.parse(
+        f"!narrow.float<{ir.StringAttr.get(format.name)}, {format.exponent_bits}, "
+        f'{format.mantissa_bits}, {format.bias}, "{format.specials}">'
+    )
+
+
+def element_type(type: ir.Type) -> ir.Type:
+    """The type of one element of a shaped type; any other type is its own element."""
+    return type.element_type if isinstance(type, ir.ShapedType) else type
+
+
+def with_element(type: ir.Type, element: ir.Type) -> ir.Type:
+    """`type`'s shape around another element type."""
+    if isinstance(type, ir.VectorType):
+        return ir.VectorType.get(type.shape, element)
+    if isinstance(type, ir.RankedTensorType):
+        return ir.RankedTensorType.get(type.shape, element, type.encoding)
+    if isinstance(type, ir.MemRefType):
+        return ir.MemRefType.get(type.shape, element, type.layout, type.memory_space)
+    return element
+
+
+def format_of(type: ir.Type) -> FloatFormat | None:
+    """The float format of `type`'s elements, if they have one."""
+    return _format_named(str(element_type(type)))
+
+
+@lru_cache(maxsize=256)
+def _format_named(text: str) -> FloatFormat | None:
+    if not text.startswith("!narrow.float"):
+        return BUILTIN.get(text)
+    if not (match := _CUSTOM_TYPE.fullmatch(text)):
+        raise ArgumentError(f"{text} is not a name, three integers and the specials")
+    name = re.sub(rb"\\([0-9A-F]{2}|\\)", _unescape, match[1].encode()).decode(errors="replace")
+    return FloatFormat(name, int(match[2]), int(match[3]), int(match[4]), match[5])
+
+
+def _unescape(escape: re.Match[bytes]) -> bytes:
+    return b"\\" if escape[1] == b"\\" else bytes.fromhex(escape[1].decode())
+
+
+def dtype_of(type: ir.Type) -> np.dtype[Any]:
+    """The dtype in which `type`'s elements travel. Signless integers count as signed."""
+    element = element_type(type)
+    if format := format_of(element):
+        return format.code_dtype if format.dtype is None else format.dtype
+    if isinstance(element, ir.IndexType):
+        return np.dtype(np.int64)
+    if isinstance(element, ir.IntegerType) and element.width in (1, 8, 16, 32, 64):
+        return IntegerFormat(element.width, not element.is_unsigned).dtype
+    raise ArgumentError(f"NumPy has no dtype for {element}")

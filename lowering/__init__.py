@@ -1,0 +1,1 @@
+"""How one op becomes lower IR."""

@@ -1,0 +1,63 @@
+"""The one driver of rewrite rules: it owns locations, replacement and erasure."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from mlir import ir
+
+from narrowfloat.dialect.diagnostics import op_error
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.traversal import nested_ops
+
+Rule = Callable[[ir.Operation], Sequence[ir.Value] | None]
+"""Builds the values that replace an op's results, or returns None to keep the op."""
+
+
+@contextmanager
+def before(op: ir.Operation) -> Iterator[None]:
+    """Builds ahead of `op`, at its location. An `ArgumentError` becomes an error there."""
+    with ir.InsertionPoint(op), op.location:
+        try:
+            yield
+        except ArgumentError as error:
+            raise op_error(op, str(error)) from None
+
+
+def replace(op: ir.Operation, values: Sequence[ir.Value]) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+def apply_rules(root: ir.Operation, rules: Mapping[str, Rule]) -> None:
+    """Rewrites each op under `root` by the rule for its name. New ops are not revisited."""
+    for op in nested_ops(root, rules):
+        with before(op):
+            values = rules[op.name](op)
+        if values is not None:
+            replace(op, values)
+
+
+def attributes_of(op: ir.Operation) -> dict[str, ir.Attribute]:
+    attributes = op.attributes
+    return {named.name: named.attr for named in map(attributes.__getitem__, range(len(attributes)))}
+
+
+def rebuild(
+    op: ir.Operation, operands: Sequence[ir.Value], results: Sequence[ir.Type]
+) -> Sequence[ir.Value]:
+    """The results of an op like `op`, which has no region, on other operands and types."""
+    return ir.Operation.create(
+        op.name, list(results), list(operands), attributes_of(op), loc=op.location
+    ).results
+
+
+def copy_op(op: ir.Operation, mapping: dict[ir.Value, ir.Value]) -> ir.Operation:
+    """Clones `op` with its operands, nested ones too, looked up in `mapping`, which it extends."""
+    clone = op.clone().operation
+    for inner in nested_ops(clone) if len(clone.regions) else [clone]:
+        for position, operand in enumerate(inner.operands):
+            if operand in mapping:
+                inner.operands[position] = mapping[operand]
+    mapping.update(zip(op.results, clone.results))
+    return clone

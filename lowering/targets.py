@@ -1,0 +1,156 @@
+"""The machines that code is generated for."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from narrowfloat.dialect.errors import ArgumentError, unknown_choice
+from narrowfloat.dialect.formats import FloatFormat, f8E4M3FN, f8E4M3FNUZ, f8E5M2, f8E5M2FNUZ
+
+WAVE_SIZE = 64
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    chip: str
+    lds_bytes: int
+    lds_banks: int
+    dies: int
+    """How many dies, each with its own L2 cache, take workgroups in turn."""
+    compute_units: int
+    native_fp8: tuple[FloatFormat, ...] = ()
+    """The formats that the chip's `fp8` and `bf8` opcodes mean. gfx950 reuses gfx942's opcodes
+    for other formats, and no tool notices a mix-up."""
+    native_bf16_convert: bool = False
+    settings: tuple[str, ...] = ()
+    """The rest of a target id, such as `sramecc+` and `xnack-`."""
+
+    triple = "amdgcn-amd-amdhsa"
+
+    @property
+    def name(self) -> str:
+        return ":".join([self.chip, *self.settings])
+
+    @property
+    def llvm_cpu(self) -> str:
+        return self.chip
+
+    @property
+    def llvm_features(self) -> str:
+        return ",".join(setting[-1] + setting[:-1] for setting in self.settings)
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    name: str
+    triple: str
+    llvm_cpu: str
+    features: frozenset[str]
+    """The LLVM features that generators may rely on."""
+    llvm_features: str = ""
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.is_x86 or "fma" in self.features
+
+
+Target = CpuTarget | GpuTarget
+
+GPUS = {
+    gpu.chip: gpu
+    for gpu in (
+        GpuTarget("gfx90a", 64 * KIB, 32, 1, 104),
+        GpuTarget("gfx942", 64 * KIB, 32, 8, 304, (f8E4M3FNUZ, f8E5M2FNUZ)),
+        GpuTarget("gfx950", 160 * KIB, 64, 8, 256, (f8E4M3FN, f8E5M2), native_bf16_convert=True),
+    )
+}
+
+_V2 = frozenset({"ssse3", "sse4.1", "sse4.2"})
+_V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi2"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+# LLVM aborts on a CPU name that it does not know, and llvmlite cannot list them.
+_X86_CPUS = {
+    frozenset(): "x86-64 k8 nocona core2",
+    _V2: "x86-64-v2 nehalem westmere sandybridge ivybridge silvermont goldmont tremont btver2",
+    _V3: "x86-64-v3 haswell broadwell skylake alderlake raptorlake meteorlake arrowlake "
+    "lunarlake pantherlake sierraforest znver1 znver2 znver3",
+    _V4: "x86-64-v4 skylake-avx512 cascadelake",
+    _V4 | {"avx512bf16"}: "cooperlake",
+    _V4 | {"avx512vbmi"}: "cannonlake icelake-client icelake-server tigerlake rocketlake",
+    _V4 | {"avx512vbmi", "avx512bf16"}: "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+}
+_ARM_CPUS = (
+    "aarch64 cortex-a53 cortex-a55 cortex-a72 cortex-a76 cortex-a78 neoverse-n1 neoverse-n2 "
+    "neoverse-v1 neoverse-v2 ampere1 a64fx grace apple-m1 apple-m2 apple-m3 apple-m4"
+)
+CPUS = {
+    name: CpuTarget(name, "x86_64-unknown-linux-gnu", name, features)
+    for features, names in _X86_CPUS.items()
+    for name in names.split()
+} | {
+    name: CpuTarget(
+        name, "aarch64-unknown-linux-gnu", "generic" if name == "aarch64" else name, frozenset()
+    )
+    for name in _ARM_CPUS.split()
+}
+
+
+def parse_target(name: str) -> Target:
+    """`host`, an LLVM CPU name, or an AMD target id such as `gfx942:sramecc+:xnack-`."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"a target is a name such as 'host' or 'gfx942', not {name!r}")
+    if name == "host":
+        return host()
+    if name in CPUS:
+        return CPUS[name]
+    chip, *settings = name.split(":")
+    if chip not in GPUS:
+        raise unknown_choice("target", name, ["host", *GPUS, *CPUS])
+    for setting in settings:
+        if not re.fullmatch(r"(sramecc|xnack)[+-]", setting):
+            choices = ["sramecc+", "sramecc-", "xnack+", "xnack-"]
+            raise unknown_choice(f"{chip} target feature", setting, choices)
+    if len({setting[:-1] for setting in settings}) < len(settings):
+        raise ArgumentError(f"target id {name!r} sets a feature twice")
+    return GpuTarget(**{**vars(GPUS[chip]), "settings": tuple(sorted(settings))})
+
+
+@cache
+def host() -> CpuTarget:
+    from llvmlite import binding
+
+    features = binding.get_host_cpu_features()
+    return CpuTarget(
+        "host",
+        binding.get_process_triple(),
+        binding.get_host_cpu_name(),
+        frozenset(name for name, present in features.items() if present),
+        features.flatten(),
+        _cache_bytes(0) or CpuTarget.l1_bytes,
+        _cache_bytes(2) or CpuTarget.l2_bytes,
+    )
+
+
+def _cache_bytes(position: int) -> int | None:
+    """The size of one of this CPU's caches, where Linux tells it."""
+    path = f"/sys/devices/system/cpu/cpu0/cache/index{position}/size"
+    if not os.access(path, os.R_OK):
+        return None
+    with open(path) as file:
+        return int(file.read().strip().removesuffix("K")) * KIB

@@ -1,0 +1,1 @@
+"""Passes, their options and the pipelines."""

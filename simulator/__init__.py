@@ -1,0 +1,1 @@
+"""Runs GPU programs, and unlowered functions, on the CPU."""

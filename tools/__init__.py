@@ -1,0 +1,1 @@
+"""The `narrow` and `narrow-opt` commands."""
