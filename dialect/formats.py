@@ -12,9 +12,8 @@ from narrowfloat.dialect.errors import ArgumentError, unknown_choice
 SPECIALS = ("ieee", "fn", "fnuz", "finite")
 MAX_WIDTH = 16
 _WIDE_IEEE = {("f32", 8, 23, 127, "ieee"), ("f64", 11, 52, 1023, "ieee")}
-# Leaves room in f64, where casts of wide-ranged formats are computed, for their subnormals.
-_MAX_EXPONENT = 1023
-_MIN_EXPONENT = -1074
+# Casts of wide-ranged formats are computed in f64.
+_F64_EXPONENTS = range(-1022, 1024)
 
 
 @dataclass(frozen=True)
@@ -60,11 +59,10 @@ class FloatFormat:
             return "needs a mantissa bit to tell NaN from infinity, as its specials are 'ieee'"
         if self.max_code >> self.mantissa_bits == 0:
             return "has no normal number: its special codes take up the only nonzero exponent"
-        lowest = self.min_exponent - self.mantissa_bits
-        if self.max_exponent > _MAX_EXPONENT or lowest < _MIN_EXPONENT:
+        if self.max_exponent not in _F64_EXPONENTS or self.min_exponent not in _F64_EXPONENTS:
             return (
-                f"spans 2^{lowest} to 2^{self.max_exponent} with {self.exponent_bits} exponent "
-                f"bits and bias {self.bias}, which is past the range of f64"
+                f"has exponents from {self.min_exponent} to {self.max_exponent}, given its "
+                f"{self.exponent_bits} exponent bits and bias {self.bias}: past the range of f64"
             )
         return None
 
@@ -185,5 +183,6 @@ FNUZ_OF_OCP = {f8E4M3FN: f8E4M3FNUZ, f8E5M2: f8E5M2FNUZ}
 
 
 def carrier(*formats: FloatFormat) -> FloatFormat:
-    """The narrower of f32 and f64 that holds every value of `formats`."""
-    return f32 if all(map(f32.holds, formats)) else f64
+    """The narrower of f32 and f64 that holds all of `formats`, with their normals normal."""
+    fits = all(f32.holds(each) and each.min_exponent >= f32.min_exponent for each in formats)
+    return f32 if fits else f64

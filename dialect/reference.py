@@ -42,7 +42,7 @@ def encode(
         exact = np.asarray(values).astype(np.float64)
     negative = np.signbit(exact)
     below, fraction = _code_below(format, np.where(np.isfinite(exact), np.abs(exact), 0))
-    inward = {
+    inward: Any = {
         Rounding.TOWARD_ZERO: np.True_,
         Rounding.DOWNWARD: ~negative,
         Rounding.UPWARD: negative,

@@ -121,7 +121,7 @@ class Val(ir.Value):
         return self ^ -1
 
     def __neg__(self) -> "Val":
-        return emit("arith.negf", self.type, self) if self.is_float else 0 - self
+        return emit("arith.negf", self.type, self) if self.is_float else self.__rsub__(0)
 
     def __abs__(self) -> "Val":
         return emit("math.absf" if self.is_float else "math.absi", self.type, self)

@@ -48,7 +48,7 @@ def reinterpret(value: Val, element: ir.Type) -> Val:
 
 
 def in_groups(size: int, compute: Callable[..., Val], *values: Val) -> Val:
-    """Applies `compute`, which takes vectors of `size` lanes, to scalars or vectors of any shape."""
+    """Applies `compute`, which takes vectors of `size` lanes, to values of any shape."""
     shape, lanes = values[0].shape, values[0].lanes
     padding = -lanes % size
 

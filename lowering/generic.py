@@ -1,0 +1,220 @@
+"""Reading and building `linalg.generic` ops."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mlir import ir
+
+from narrowfloat.dialect.traversal import block_ops, is_used
+from narrowfloat.dialect.types import element_type
+from narrowfloat.lowering.values import Index, Val, emit, index, integer
+
+Indices = tuple[ir.AffineExpr, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor, memref or scalar, and the element of it that each iteration takes."""
+
+    value: ir.Value
+    indices: Indices
+
+    @classmethod
+    def over(cls, value: ir.Value, loops: Sequence[int]) -> "Operand":
+        return cls(value, tuple(map(ir.AffineDimExpr.get, loops)))
+
+    @classmethod
+    def whole(cls, value: ir.Value) -> "Operand":
+        return cls.over(value, range(len(shape_of(value))))
+
+    def renumbered(self, loops: Sequence[int]) -> "Operand":
+        """The same access in a generic where each loop has the number that `loops` gives it."""
+        position = tuple(map(ir.AffineDimExpr.get, loops))
+        return Operand(self.value, substitute(self.indices, position, max(loops, default=0) + 1))
+
+    @cached_property
+    def loops(self) -> list[int | None]:
+        """For each dimension, the loop that is its index; None for any other expression."""
+        return [plain_loop(expression) for expression in self.indices]
+
+
+def plain_loop(expression: ir.AffineExpr) -> int | None:
+    if isinstance(expression, ir.AffineDimExpr):
+        return expression.position
+    return None
+
+
+def loops_in(expression: ir.AffineExpr) -> set[int]:
+    if isinstance(expression, ir.AffineDimExpr):
+        return {expression.position}
+    if isinstance(expression, ir.AffineBinaryExpr):
+        return loops_in(expression.lhs) | loops_in(expression.rhs)
+    return set()
+
+
+def substitute(indices: Indices, position: Indices, loop_count: int) -> Indices:
+    """`indices` with each loop replaced by its entry in `position`."""
+    mapping = ir.AffineMap.get(loop_count, 0, list(position))
+    return tuple(expression.compose(mapping).maybe_downcast() for expression in indices)
+
+
+class Generic:
+    """A `linalg.generic`, taken apart."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.op = op
+        maps = [attribute.value for attribute in op.attributes["indexing_maps"]]
+        self.operands = [
+            Operand(value, tuple(result.maybe_downcast() for result in map.results))
+            for value, map in zip(op.operands, maps)
+        ]
+        count = op.attributes["operandSegmentSizes"][0]
+        self.inputs, self.outputs = self.operands[:count], self.operands[count:]
+        self.reductions = ["reduction" in str(kind) for kind in op.attributes["iterator_types"]]
+        self.block = op.regions[0].blocks[0]
+        self.arguments = list(self.block.arguments)
+        *self.body, terminator = block_ops(self.block)
+        self.yielded = list(terminator.operands)
+
+    @property
+    def on_tensors(self) -> bool:
+        return len(self.op.results) > 0 and not any(
+            isinstance(operand.value.type, ir.MemRefType) for operand in self.operands
+        )
+
+    @cached_property
+    def product_sum(self) -> ir.Operation | None:
+        """The op that marks a recognised contraction."""
+        return next((op for op in self.body if op.name == "narrow.product_sum"), None)
+
+    def reads_output(self, position: int) -> bool:
+        return is_used(self.arguments[len(self.inputs) + position])
+
+    @cached_property
+    def static_sizes(self) -> list[int | None]:
+        sizes: list[int | None] = [None] * len(self.reductions)
+        for operand in self.operands:
+            for loop, size in zip(operand.loops, shape_of(operand.value)):
+                if loop is not None and size is not None:
+                    sizes[loop] = size
+        return sizes
+
+    def size(self, loop: int) -> Index:
+        """The trip count of a loop, computed at the insertion point if it is dynamic."""
+        if (static := self.static_sizes[loop]) is not None:
+            return static
+        operand = next(operand for operand in self.operands if loop in operand.loops)
+        return dimension(operand.value, operand.loops.index(loop))
+
+
+def shape_of(value: ir.Value) -> list[int | None]:
+    """A tensor's or memref's sizes, None where dynamic. Anything else has rank 0."""
+    type = value.type
+    if not isinstance(type, ir.RankedTensorType | ir.MemRefType):
+        return []
+    return [None if ir.ShapedType.is_dynamic_size(size) else size for size in type.shape]
+
+
+def dimension(value: ir.Value, position: int) -> Index:
+    if (size := shape_of(value)[position]) is not None:
+        return size
+    name = "memref.dim" if isinstance(value.type, ir.MemRefType) else "tensor.dim"
+    return emit(name, ir.IndexType.get(), value, index(position))
+
+
+def dimensions(value: ir.Value) -> list[Index]:
+    return [dimension(value, position) for position in range(len(shape_of(value)))]
+
+
+def static_shape(sizes: Sequence[Index]) -> list[int]:
+    return [size if isinstance(size, int) else ir.ShapedType.get_dynamic_size() for size in sizes]
+
+
+def dynamic_sizes(sizes: Sequence[Index]) -> list[Val]:
+    return [size for size in sizes if not isinstance(size, int)]
+
+
+def empty(sizes: Sequence[Index], element: ir.Type) -> Val:
+    type = ir.RankedTensorType.get(static_shape(sizes), element)
+    return emit("tensor.empty", type, *dynamic_sizes(sizes))
+
+
+def cast_to(value: ir.Value, type: ir.Type) -> ir.Value:
+    """A tensor under a type that knows more or less of its shape."""
+    return value if value.type == type else emit("tensor.cast", type, value)
+
+
+def loop_position(loop: int) -> Val:
+    return emit("linalg.index", ir.IndexType.get(), dim=ir.IntegerAttr.get(integer(64), loop))
+
+
+def evaluate_index(expression: ir.AffineExpr) -> Val:
+    """An index expression's value, inside a generic's body."""
+    if isinstance(expression, ir.AffineDimExpr):
+        return loop_position(expression.position)
+    if isinstance(expression, ir.AffineConstantExpr):
+        return index(expression.value)
+    lhs, rhs = evaluate_index(expression.lhs), evaluate_index(expression.rhs)
+    if isinstance(expression, ir.AffineAddExpr):
+        return lhs + rhs
+    if isinstance(expression, ir.AffineMulExpr):
+        return lhs * rhs
+    if isinstance(expression, ir.AffineCeilDivExpr):
+        lhs = lhs + rhs - 1
+    remainder = emit("arith.remsi", lhs.type, emit("arith.remsi", lhs.type, lhs, rhs) + rhs, rhs)
+    if isinstance(expression, ir.AffineModExpr):
+        return remainder
+    return emit("arith.divsi", lhs.type, lhs - remainder, rhs)
+
+
+def argument_type(value: ir.Value) -> ir.Type:
+    """The type under which a generic's body sees an operand."""
+    return value.type if isinstance(value.type, ir.VectorType) else element_type(value.type)
+
+
+def build_generic(
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+    reductions: Sequence[bool],
+    body: Callable[..., Sequence[ir.Value]],
+) -> list[ir.Value]:
+    """`body` takes one value per operand and returns one per output."""
+    operands = [*inputs, *outputs]
+    maps = [ir.AffineMap.get(len(reductions), 0, list(operand.indices)) for operand in operands]
+    kinds = ["reduction" if reduces else "parallel" for reduces in reductions]
+    op = ir.Operation.create(
+        "linalg.generic",
+        [out.value.type for out in outputs if isinstance(out.value.type, ir.RankedTensorType)],
+        [operand.value for operand in operands],
+        {
+            "indexing_maps": ir.ArrayAttr.get(list(map(ir.AffineMapAttr.get, maps))),
+            "iterator_types": ir.ArrayAttr.get(
+                [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]
+            ),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(inputs), len(outputs)]),
+        },
+        regions=1,
+    )
+    block = op.regions[0].blocks.append(*(argument_type(operand.value) for operand in operands))
+    with ir.InsertionPoint(block):
+        ir.Operation.create("linalg.yield", [], list(body(*map(Val, block.arguments))))
+    return list(op.results)
+
+
+def build_map(
+    inputs: Sequence[Operand],
+    sizes: Sequence[Index],
+    element: ir.Type,
+    compute: Callable[..., ir.Value],
+) -> ir.Value:
+    """A new tensor whose elements are `compute` of the inputs' elements."""
+    output = Operand.whole(empty(sizes, element))
+    reductions = [False] * len(sizes)
+    return build_generic(inputs, [output], reductions, lambda *values: [compute(*values[:-1])])[0]
+
+
+def build_copy(source: Operand, destination: Operand) -> None:
+    """Copies between memrefs; the loops are the destination's dimensions."""
+    reductions = [False] * len(destination.indices)
+    build_generic([source], [destination], reductions, lambda value, _: [value])

@@ -1,0 +1,143 @@
+"""The passes that turn `linalg` ops on memrefs into a target's loops or kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import memref
+
+from narrowfloat.dialect.diagnostics import remark
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.traversal import in_kernel, nested_ops
+from narrowfloat.lowering.access import allocate
+from narrowfloat.lowering.contraction import read_contraction
+from narrowfloat.lowering.generic import Generic, Operand, build_copy, loops_in
+from narrowfloat.lowering.nest import LoopNest, read_nest
+from narrowfloat.lowering.rewriting import apply_rules
+from narrowfloat.lowering.targets import GpuTarget
+from narrowfloat.passes.base import TargetPass, option, run_upstream
+from narrowfloat.passes.bufferize import Bufferize
+from narrowfloat.passes.fuse import Fuse
+from narrowfloat.passes.recognize import RecognizeContractions
+from narrowfloat.passes.to_linalg import ToLinalg
+
+THREADS_HELP = "CPU: the most threads to use; unset, as many as the process's affinity allows"
+TILE_HELP = "GPU: the matmul's workgroup tile, MxNxK; unset, chosen from the problem"
+
+
+@dataclass(frozen=True)
+class KernelPass(TargetPass):
+    needs_module = True
+
+    threads: int | None = option(None, THREADS_HELP)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        threads = self.threads
+        if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
+            raise ArgumentError(f"threads must be a positive integer or unset, not {threads!r}")
+
+    def prepare(self, root: ir.Operation) -> None:
+        """Run alone, a kernel pass first brings tensors and named ops to generics on memrefs."""
+        if any(map(_needs_preparing, nested_ops(root))):
+            for stage in (ToLinalg(), RecognizeContractions(), Fuse(), Bufferize()):
+                stage.apply(root)
+
+
+def _needs_preparing(op: ir.Operation) -> bool:
+    if op.name == "linalg.generic":
+        return len(op.results) > 0
+    is_named = op.name.startswith("linalg.") and op.name not in ("linalg.yield", "linalg.index")
+    return is_named or op.name in ("narrow.scaled_matmul", "vector.contract")
+
+
+@dataclass(frozen=True)
+class LowerMatmul(KernelPass):
+    """Lowers contractions to MFMA kernels on a GPU, and to packed vector kernels on a CPU."""
+
+    name = "narrow-lower-matmul"
+
+    tile: str | None = option(None, TILE_HELP)
+
+    def apply(self, root: ir.Operation) -> None:
+        self.prepare(root)
+        apply_rules(root, {"linalg.generic": self._lower})
+
+    def _lower(self, op: ir.Operation) -> Sequence[ir.Value] | None:
+        if (product_sum := Generic(op).product_sum) is None:
+            return None
+        nest, copies = read_nest(op), []
+        if len(nest.sizes) > nest.parallel_count + 1:
+            remark(
+                op.location, "copies its operands, as their reduction dimensions are not adjacent"
+            )
+            copies = _make_reductions_adjacent(op, product_sum)
+            nest = read_nest(op)
+        contraction, machine = read_contraction(nest, product_sum), self.machine
+        if isinstance(machine, GpuTarget):
+            from narrowfloat.lowering.amdgpu.gemm import emit_gemm
+
+            emit_gemm(contraction, machine, self.tile)
+        else:
+            from narrowfloat.lowering.cpu.matmul import emit_matmul
+
+            emit_matmul(contraction, machine, self.threads)
+        for copy in copies:
+            memref.dealloc(copy)
+        return []
+
+
+def _make_reductions_adjacent(op: ir.Operation, product_sum: ir.Operation) -> list[ir.Value]:
+    """Gives the contraction copies of its factors that end in the reduction loops, in order."""
+    generic = Generic(op)
+    maps, copies = list(op.attributes["indexing_maps"]), []
+    loop_count = len(generic.reductions)
+    for position in {generic.arguments.index(factor) for factor in list(product_sum.operands)[:2]}:
+        operand = generic.inputs[position]
+        walked = set().union(*map(loops_in, operand.indices))
+        loops = [loop for loop in range(loop_count) if loop in walked or generic.reductions[loop]]
+        loops.sort(key=generic.reductions.__getitem__)
+        copy = allocate([generic.size(loop) for loop in loops], operand.value.type.element_type)
+        renumbering = [loops.index(loop) if loop in loops else 0 for loop in range(loop_count)]
+        build_copy(operand.renumbered(renumbering), Operand.whole(copy))
+        op.operands[position] = copy
+        indices = list(Operand.over(copy, loops).indices)
+        maps[position] = ir.AffineMapAttr.get(ir.AffineMap.get(loop_count, 0, indices))
+        copies.append(copy)
+    op.attributes["indexing_maps"] = ir.ArrayAttr.get(maps)
+    return copies
+
+
+@dataclass(frozen=True)
+class LowerLoops(KernelPass):
+    """Lowers elementwise ops, fills, copies and reductions to vector loops or GPU kernels."""
+
+    name = "narrow-lower-loops"
+
+    def apply(self, root: ir.Operation) -> None:
+        self.prepare(root)
+        apply_rules(root, {"linalg.generic": self._lower})
+        if nested_ops(root, {"linalg.generic"}) and not nested_ops(root, {"narrow.product_sum"}):
+            run_upstream(root, "convert-linalg-to-loops")
+
+    def _lower(self, op: ir.Operation) -> Sequence[ir.Value] | None:
+        if Generic(op).product_sum is not None:
+            return None
+        if in_kernel(op):
+            remark(op.location, "runs as scalar loops in each thread, as it is inside a kernel")
+            return None
+        self._emit(read_nest(op))
+        return []
+
+    def _emit(self, nest: LoopNest) -> None:
+        if obstacle := nest.body.obstacle:
+            remark(obstacle.location, f"'{obstacle.name}' has no vector form: its loop is scalar")
+        machine = self.machine
+        if isinstance(machine, GpuTarget):
+            from narrowfloat.lowering.amdgpu.loops import emit_kernel
+
+            emit_kernel(nest, machine)
+        else:
+            from narrowfloat.lowering.cpu.loops import emit_loops
+
+            emit_loops(nest, machine, self.threads)

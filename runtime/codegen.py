@@ -1,0 +1,68 @@
+"""From MLIR's LLVM dialect to assembly and object code, through llvmlite."""
+
+import threading
+from functools import cache, cached_property
+
+from llvmlite import binding
+from mlir import ir
+from mlir.dialects import llvm
+
+from narrowfloat.lowering.targets import GpuTarget, Target
+
+# llvmlite's objects are not safe to use from two threads at once.
+LLVM_LOCK = threading.RLock()
+
+
+def translate(module: ir.Operation) -> str:
+    """`module` must be wholly in the LLVM dialect: anything else aborts the process."""
+    return llvm.translate_module_to_llvmir(module)
+
+
+@cache
+def _initialize() -> None:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+
+
+def target_machine(target: Target) -> binding.TargetMachine:
+    _initialize()
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.llvm_cpu, features=target.llvm_features, opt=3, reloc="pic", codemodel="small"
+    )
+
+
+class MachineCode:
+    """LLVM IR on its way to a target. Each form is made when it is first asked for."""
+
+    def __init__(self, llvm_ir: str, target: Target) -> None:
+        self._source = llvm_ir
+        self._target = target
+
+    @cached_property
+    def _optimized(self) -> binding.ModuleRef:
+        machine = target_machine(self._target)
+        module = binding.parse_assembly(self._source, context=binding.create_context())
+        module.triple = self._target.triple
+        module.data_layout = str(machine.target_data)
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        # Generated kernels are already vectorised and unrolled as their registers allow.
+        tuning.loop_unrolling = False
+        tuning.loop_vectorization = not isinstance(self._target, GpuTarget)
+        builder = binding.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
+        return module
+
+    @cached_property
+    def llvm_ir(self) -> str:
+        with LLVM_LOCK:
+            return str(self._optimized)
+
+    @cached_property
+    def assembly(self) -> str:
+        with LLVM_LOCK:
+            return target_machine(self._target).emit_assembly(self._optimized.clone())
+
+    @cached_property
+    def object_code(self) -> bytes:
+        with LLVM_LOCK:
+            return target_machine(self._target).emit_object(self._optimized.clone())
