@@ -1,0 +1,55 @@
+"""MLIR bytecode. Its reader trusts its input, so a process of its own tries each file first."""
+
+import subprocess
+import sys
+import tempfile
+
+from mlir import ir
+
+from narrowfloat.dialect.definition import new_context
+from narrowfloat.dialect.errors import Diagnostic, SourceError
+from narrowfloat.dialect.limits import MAX_NESTING, check_nesting, skeleton_of
+
+MAGIC = b"ML\xefR"
+_TRIAL_SECONDS = 120
+
+
+def load(data: bytes, context: ir.Context) -> ir.Module:
+    # Weights in bytecode must lie at aligned addresses, which MLIR arranges only for a file.
+    with tempfile.NamedTemporaryFile(suffix=".mlirbc") as file:
+        file.write(data)
+        file.flush()
+        return ir.Module.parseFile(file.name, context)
+
+
+def vet(data: bytes, name: str) -> None:
+    """Raises unless `load` will either succeed, within the limits on nesting, or raise."""
+    command = [sys.executable, "-P", "-m", __name__]
+    try:
+        trial = subprocess.run(command, input=data, capture_output=True, timeout=_TRIAL_SECONDS)
+        if trial.returncode == 0:
+            return
+    except subprocess.TimeoutExpired:
+        pass
+    message = (
+        "cannot read this MLIR bytecode: it is damaged, or its nesting is past the limit of "
+        f"{MAX_NESTING} levels"
+    )
+    raise SourceError(Diagnostic("error", message, name))
+
+
+def _try_loading(data: bytes) -> None:
+    context = new_context()
+    context.allow_unregistered_dialects = True
+    try:
+        module = load(data, context)
+    except ir.MLIRError:
+        return
+    text = module.operation.get_asm(
+        binary=True, large_elements_limit=16, large_resource_limit=16, enable_debug_info=True
+    )
+    check_nesting(skeleton_of(text), "")
+
+
+if __name__ == "__main__":
+    _try_loading(sys.stdin.buffer.read())

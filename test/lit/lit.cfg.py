@@ -1,0 +1,25 @@
+"""Runs the lit tests with the narrow-opt, narrow and filecheck of the Python that runs lit."""
+# ruff: noqa: F821
+
+import os
+import shutil
+import sysconfig
+
+import lit.formats
+
+config.name = "narrowfloat"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir"]
+config.test_source_root = os.path.dirname(__file__)
+config.test_exec_root = lit_config.params.get(
+    "output", os.path.join(config.test_source_root, "..", "..", "build", "lit")
+)
+
+scripts = lit_config.params.get("scripts", sysconfig.get_path("scripts"))
+config.environment["PATH"] = os.pathsep.join([scripts, config.environment["PATH"]])
+if "PYTHONPATH" in os.environ:
+    config.environment["PYTHONPATH"] = os.environ["PYTHONPATH"]
+
+config.substitutions.append((r"\bFileCheck\b", "filecheck"))
+if shutil.which("ld.lld") or shutil.which("ld.lld-22"):
+    config.available_features.add("lld")
