@@ -1,0 +1,1 @@
+"""Elementary functions as inline IEEE arithmetic, which gives the same bits on every target."""
