@@ -1,0 +1,74 @@
+"""Kernel launches, and what the threads of a workgroup share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import amdgpu, gpu, vector
+
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.lowering.control import require, when
+from narrowfloat.lowering.values import Index, Val, index, integer
+from narrowfloat.lowering.vectors import vector_of
+
+ACCESS_BYTES = 16
+"""The widest load or store of one lane."""
+WORD_BYTES = 4
+MAX_GRID_THREADS = 2**32 - 1
+"""A dispatch packet counts a grid's threads in 32 bits."""
+
+
+@dataclass(frozen=True)
+class Workgroup:
+    """A kernel as one of its threads sees it. LDS is an array of 32-bit words."""
+
+    number: Val
+    thread: Val
+    lds: Val | None
+
+    def read(self, word: Index, count: int) -> Val:
+        """`count` words from LDS. `word` is a multiple of `count`."""
+        type = vector_of(count, integer(32))
+        return Val(vector.load(type, self.lds, [index(word)], alignment=count * WORD_BYTES))
+
+    def write(self, word: Index, words: Val) -> None:
+        vector.store(words, self.lds, [index(word)], alignment=words.lanes * WORD_BYTES)
+
+    def barrier(self) -> None:
+        """Orders LDS accesses only, so loads from global memory stay in flight."""
+        amdgpu.lds_barrier()
+
+
+@contextmanager
+def launch(name: str, groups: Index, threads: int, lds_words: int = 0) -> Iterator[Workgroup]:
+    """Builds a kernel's body. If `groups` turns out to be 0, nothing is launched."""
+    with nullcontext() if isinstance(groups, int) else when(groups > 0):
+        op = gpu.LaunchOp((index(groups), 1, 1), (threads, 1, 1))
+        op.attributes["narrow.kernel_name"] = ir.StringAttr.get(name)
+        block, lds = op.regions[0].blocks[0], None
+        if lds_words:
+            space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+            type = ir.MemRefType.get([lds_words], integer(32), memory_space=space)
+            lds = Val(block.add_argument(type, ir.Location.current))
+            op.attributes["workgroup_attributions"] = ir.IntegerAttr.get(integer(64), 1)
+        with ir.InsertionPoint(block):
+            yield Workgroup(Val(block.arguments[0]), Val(block.arguments[3]), lds)
+            gpu.terminator()
+
+
+def require_at_most(amount: Index, limit: int, message: str) -> None:
+    """Refuses a greater amount: while compiling if it is known, and otherwise when it runs."""
+    if not isinstance(amount, int):
+        require(amount <= limit, message)
+    elif amount > limit:
+        raise ArgumentError(message)
+
+
+def is_multiple(value: Index, factor: int) -> bool:
+    """Whether `value` is known, while compiling, to be a multiple of `factor`."""
+    return factor == 1 or (isinstance(value, int) and value % factor == 0)
+
+
+def floor_power_of_two(number: int) -> int:
+    return 1 << max(number, 1).bit_length() - 1

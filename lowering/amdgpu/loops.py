@@ -1,0 +1,82 @@
+"""Kernels for loop nests: elementwise ops, casts, fills, copies and reductions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlir import ir
+
+from narrowfloat.dialect.diagnostics import remark
+from narrowfloat.lowering.access import Lanes, Point
+from narrowfloat.lowering.amdgpu.launch import MAX_GRID_THREADS, launch
+from narrowfloat.lowering.amdgpu.reductions import emit_reduction
+from narrowfloat.lowering.amdgpu.sweeps import is_empty, sweeps, vector_width
+from narrowfloat.lowering.control import carrying_loop, loop, when
+from narrowfloat.lowering.nest import LoopNest, delinearize
+from narrowfloat.lowering.targets import GpuTarget
+from narrowfloat.lowering.values import Index, Val, ceil_div, maximum, minimum, product
+
+THREADS = 256
+
+
+def emit_kernel(nest: LoopNest, target: GpuTarget) -> None:
+    if is_empty(nest.sizes):
+        return
+    if len(nest.sizes) == nest.parallel_count:
+        _emit_per_thread("elementwise", nest)
+    elif nest.body.combiners and _outputs_stay_put(nest):
+        emit_reduction(nest, nest.body.combiners, target)
+    else:
+        remark(
+            ir.Location.current,
+            "each thread runs a whole reduction in order, as another order could change its result",
+        )
+        _emit_per_thread("reduce_in_order", nest)
+
+
+def _outputs_stay_put(nest: LoopNest) -> bool:
+    """Whether each output is one element for the whole of a reduction."""
+    loops = range(nest.parallel_count, len(nest.sizes))
+    return all(view.is_uniform(axis) for view in nest.outputs for axis in loops)
+
+
+def _emit_per_thread(name: str, nest: LoopNest) -> None:
+    """Gives each thread one vector of the parallel loops."""
+    axis = nest.parallel_count - 1
+    width = vector_width(nest, axis) if axis == len(nest.sizes) - 1 >= 0 else 1
+    parts = sweeps(nest.sizes[: nest.parallel_count], width, axis)
+    items = maximum(parts[0].count, parts[-1].count)
+    groups = minimum(ceil_div(items, THREADS), MAX_GRID_THREADS // THREADS)
+    with launch(name, groups, THREADS) as group:
+        first = group.number * THREADS + group.thread
+        for sweep in parts:
+            with _share(first, sweep.count, groups * THREADS) as item:
+                _run_in_order(nest, sweep.point(item), sweep.lanes)
+
+
+@contextmanager
+def _share(first: Val, count: Index, threads: Index) -> Iterator[Val]:
+    """A thread's items. It has several only if there are more than the largest grid has threads."""
+    if isinstance(count, int) and isinstance(threads, int) and count <= threads:
+        with when(first < count):
+            yield first
+    else:
+        with loop(first, count, threads) as item:
+            yield item
+
+
+def _run_in_order(nest: LoopNest, outer: Point, lanes: Lanes) -> None:
+    sizes = nest.sizes[nest.parallel_count :]
+    if not sizes:
+        nest.step(outer, lanes)
+    elif not _outputs_stay_put(nest):
+        with loop(0, product(sizes)) as position:
+            nest.step([*outer, *delinearize(position, sizes)], lanes)
+    else:
+
+        def step(position: Val, held: list[Val]) -> list[Val]:
+            inputs = nest.load_inputs([*outer, *delinearize(position, sizes)], lanes)
+            return nest.body.evaluate(inputs, held, lanes)
+
+        origin = [*outer, *[0] * len(sizes)]
+        initial = [lanes.load(view, origin) for view in nest.outputs]
+        nest.store_outputs(origin, lanes, carrying_loop(0, product(sizes), 1, initial, step))
