@@ -20,6 +20,7 @@ _SWITCHES = {
     "--mlir-print-debuginfo": "print locations",
     "--mlir-print-local-scope": "print attributes in place, with no aliases",
     "--mlir-timing": "report each pass's time on stderr",
+    "--print-irdl": "write the narrow dialect's definition, for mlir-opt --irdl-file, and stop",
     "--mlir-disable-threading": "accepted for mlir-opt's sake; passes always use one thread",
 }
 _DEFAULT_VALUES = {"--split-input-file": "// -----", "--verify-diagnostics": "all"}

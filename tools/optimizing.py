@@ -13,7 +13,7 @@ from dataclasses import replace
 from mlir import ir
 
 from narrowfloat.dialect import bytecode
-from narrowfloat.dialect.definition import new_context
+from narrowfloat.dialect.definition import irdl_module, new_context
 from narrowfloat.dialect.diagnostics import from_mlir, reporting
 from narrowfloat.dialect.errors import ArgumentError, Diagnostic, SourceError
 from narrowfloat.dialect.parsing import decode, parse_module
@@ -30,6 +30,9 @@ def optimize(options: Namespace, sources: Sources) -> int:
     context = new_context()
     context.allow_unregistered_dialects = options.allow_unregistered_dialect
     with context:
+        if options.print_irdl:
+            write_outputs([(options.output, str(irdl_module()))])
+            return 0
         runner = _Runner(options)
         name, content = sources.read(options.file)
         outputs, failed = [], False

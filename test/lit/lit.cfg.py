@@ -15,7 +15,7 @@ config.test_exec_root = lit_config.params.get(
     "output", os.path.join(config.test_source_root, "..", "..", "build", "lit")
 )
 
-scripts = lit_config.params.get("scripts", sysconfig.get_path("scripts"))
+scripts = sysconfig.get_path("scripts")
 config.environment["PATH"] = os.pathsep.join([scripts, config.environment["PATH"]])
 if "PYTHONPATH" in os.environ:
     config.environment["PYTHONPATH"] = os.environ["PYTHONPATH"]

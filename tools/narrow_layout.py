@@ -1,0 +1,13 @@
+"""`narrow layout`."""
+
+from argparse import Namespace
+
+from narrowfloat.simulator.layout import layout_svg, layout_table
+from narrowfloat.tools.outputs import write_outputs
+from narrowfloat.tools.sources import Sources
+
+
+def execute(options: Namespace, sources: Sources) -> int:
+    draw = layout_svg if options.svg or options.output.lower().endswith(".svg") else layout_table
+    write_outputs([(options.output, draw(options.instruction).rstrip("\n") + "\n")])
+    return 0

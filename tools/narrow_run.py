@@ -1,0 +1,128 @@
+"""`narrow run`."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+import narrowfloat as nf
+from narrowfloat.dialect.errors import ArgumentError, NarrowError, unknown_choice
+from narrowfloat.lowering.targets import GpuTarget, parse_target
+from narrowfloat.runtime.signature import Parameter, Signature
+from narrowfloat.tools.arguments import Array, make_arguments, values_of
+from narrowfloat.tools.array_files import npy_bytes
+from narrowfloat.tools.narrow_compile import compile_file
+from narrowfloat.tools.outputs import write_outputs
+from narrowfloat.tools.sources import Sources
+
+
+def execute(options: Namespace, sources: Sources) -> int:
+    _check_request(options)
+    module, program = compile_file(options, sources)
+    signature = _entry(program, options.entry)
+    _check_output_count(signature, len(options.output))
+    arguments = make_arguments(module, signature, options)
+    actual = [a.copy() if p.written else a for a, p in zip(arguments, signature.arguments)]
+    results, profile = _call(program, signature, actual, options)
+    produced = [(f"result {n}", *each) for n, each in enumerate(zip(signature.results, results))]
+    produced += [
+        (f"argument {n}", parameter, actual[n])
+        for n, parameter in enumerate(signature.arguments)
+        if parameter.written
+    ]
+
+    log = sys.stderr if {"-", "/dev/stdout"} & set(options.output) else sys.stdout
+    place = f"the {options.target} simulator" if options.simulate else options.target
+    print(f"@{signature.name} on {place}", file=log)
+    for label, parameter, array in produced:
+        print(_summary(label, parameter, array), file=log)
+    if profile is not None:
+        print(profile, file=log)
+    if options.check:
+        from narrowfloat.simulator.comparison import compare
+
+        comparison = compare(module, signature.name, arguments, results, actual_arguments=actual)
+        print(f"check: {comparison}", file=log, flush=True)
+        if not comparison.ok:
+            raise NarrowError(f"@{signature.name} does not match its unlowered evaluation")
+    write_outputs([(path, npy_bytes(each[2])) for path, each in zip(options.output, produced)])
+    return 0
+
+
+def _check_request(options: Namespace) -> None:
+    on_gpu = isinstance(parse_target(options.target), GpuTarget)
+    if options.simulate and not on_gpu:
+        raise ArgumentError(
+            f"--simulate runs GPU programs, and the target is '{options.target}': "
+            "use --target gfx90a, gfx942 or gfx950"
+        )
+    for flag in ("profile", "approximate"):
+        if getattr(options, flag) and not options.simulate:
+            raise ArgumentError(f"--{flag} needs --simulate")
+
+
+def _entry(program: nf.Program, name: str | None) -> Signature:
+    signatures = program.signatures
+    if name is None:
+        if len(signatures) == 1:
+            return next(iter(signatures.values()))
+        if not signatures:
+            raise ArgumentError("the input has no public function to run")
+        raise ArgumentError(f"choose a function with --entry: {', '.join(signatures)}")
+    for spelling in (name, name.removeprefix("@")):
+        if spelling in signatures:
+            return signatures[spelling]
+    raise unknown_choice("entry", name, signatures)
+
+
+def _check_output_count(signature: Signature, count: int) -> None:
+    results = len(signature.results)
+    written = sum(parameter.written for parameter in signature.arguments)
+    if count not in (0, results, results + written):
+        raise ArgumentError(
+            f"@{signature.name} has {results} results and writes {written} memrefs, "
+            f"but --output names {count} files"
+        )
+
+
+def _call(
+    program: nf.Program, signature: Signature, arguments: list[Array], options: Namespace
+) -> tuple[list[Array], object]:
+    """The results, and the profile if one was asked for."""
+    settings: dict[str, Any] = {"exact": not options.approximate, "progress": True}
+    profile = None
+    if options.profile:
+        returned, profile = program.profile(signature.name, *arguments, **settings)
+    elif options.simulate:
+        returned = program.simulate(signature.name, *arguments, **settings)
+    else:
+        returned = program.run(signature.name, *arguments)
+    results = [returned] if len(signature.results) == 1 else returned or []
+    return [np.asarray(r, p.dtype) for r, p in zip(results, signature.results)], profile
+
+
+def _summary(label: str, parameter: Parameter, array: Array) -> str:
+    values = values_of(array, parameter)
+    if not parameter.shape:
+        return f"{label}: {parameter.text} = {_text(values)}"
+    finite = values[np.isfinite(values)].astype(np.float64)
+    facts = [f"shape {'x'.join(map(str, array.shape))}"] if None in parameter.shape else []
+    if finite.size:
+        mean = (finite / finite.size).sum()
+        facts.append(f"min {finite.min():.6g}, max {finite.max():.6g}, mean {mean:.6g}")
+    for kind, is_kind in (("NaN", np.isnan), ("infinite", np.isinf)):
+        if count := np.count_nonzero(is_kind(values)):
+            facts.append(f"{count} of {values.size} {kind}")
+    return f"{label}: {', '.join([parameter.text, *facts])}\n  {_text(values)}"
+
+
+def _text(values: Array) -> str:
+    text = np.array2string(
+        values,
+        max_line_width=100,
+        threshold=64,
+        edgeitems=2 if values.ndim > 1 else 3,
+        formatter={"float_kind": ("{:11.6g}" if values.ndim else "{:.9g}").format},
+    )
+    return text.replace("\n", "\n  ")
