@@ -44,7 +44,7 @@ def _tail(precision: Precision, x: Val) -> Extended:
     shifted = size + _PIVOT
     factor = fit(_tail_factor, -1, (limit - _PIVOT) / (limit + _PIVOT), precision.fit_bits)
     growth, exponent = split_exp2(-size * size * LOG2_E)
-    scaled = ((size - _PIVOT) / shifted).polynomial(factor, leading=4) / shifted * (growth + 1)
+    scaled = ((size - _PIVOT) / shifted).polynomial(factor, leading=7) / shifted * (growth + 1)
     return scaled.each(lambda part: precision.scale(part, exponent))
 
 

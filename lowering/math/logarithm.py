@@ -82,5 +82,5 @@ def acosh(precision: Precision, x: Val) -> Val:
 def atanh(precision: Precision, x: Val) -> Val:
     size = abs(x)
     doubled = _finite_log1p(precision(size * 2) / (1 - precision(size))).high
-    magnitude = -_with_limits(1 - size, doubled * -0.5)
+    magnitude = -_with_limits(size.like(1) - size, doubled * -0.5)
     return precision.keep_tiny(x, copysign(magnitude, x))

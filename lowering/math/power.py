@@ -19,7 +19,7 @@ _DECISIVE = 2.0**64
 
 
 def rsqrt(precision: Precision, x: Val) -> Val:
-    return 1 / emit("math.sqrt", x.type, x)
+    return x.like(1) / emit("math.sqrt", x.type, x)
 
 
 def cbrt(precision: Precision, x: Val) -> Val:
@@ -76,7 +76,7 @@ def can_multiply_out(precision: Precision, exponent: float) -> bool:
 
 def multiplied_out(x: Val, exponent: int) -> Val:
     if exponent < 0:
-        return 1 / multiplied_out(x, -exponent)
+        return x.like(1) / multiplied_out(x, -exponent)
     if exponent < 2:
         return x if exponent else x.like(1)
     even = multiplied_out(x * x, exponent // 2)
