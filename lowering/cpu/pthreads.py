@@ -18,6 +18,7 @@ _CPU_COUNT = "narrow.cpu_count"
 _RUN_WORKERS = "narrow.run_workers"
 _AFFINITY_BYTES = 1024  # a bit for each of the 8,192 CPUs that Linux can have
 _DARWIN_SC_NPROCESSORS_ONLN = 58
+_DYNAMIC = -(2**31)  # how llvm.getelementptr marks an index that is an operand
 
 
 def pointer() -> ir.Type:
@@ -26,6 +27,11 @@ def pointer() -> ir.Type:
 
 def stack_slots(element: ir.Type, count: Val) -> Val:
     return Val(llvm.alloca(pointer(), count, element))
+
+
+def slot(slots: Val, element: ir.Type, number: Val) -> Val:
+    """The address of one of `slots`."""
+    return Val(llvm.getelementptr(pointer(), slots, [number.resize(64)], [_DYNAMIC], element, 0))
 
 
 def call_cpu_count(module: ir.Operation, target: CpuTarget) -> Val:
@@ -58,21 +64,16 @@ def define_run_workers(module: ir.Operation) -> None:
         work, shared, workers = arguments
         handles, null = stack_slots(integer(64), workers), emit("llvm.mlir.zero", pointer())
 
-        def handle(number: Val) -> Val:
-            dynamic = -(2**31)
-            offsets = [number.resize(64)]
-            return Val(llvm.getelementptr(pointer(), handles, offsets, [dynamic], integer(64), 0))
-
         def start(_: Val, started: list[Val]) -> list[Val]:
             # A thread that cannot be made leaves its share to the others.
-            operands = [handle(started[0]), null, work, shared]
+            operands = [slot(handles, integer(64), started[0]), null, work, shared]
             status = _call_libc(module, "pthread_create", integer(32), operands)
             return [started[0] + status.eq(0).to_index()]
 
         (started,) = carrying_loop(1, workers.to_index(), 1, [index(0)], start)
         llvm.CallOp(pointer(), [work, shared], [], [])
         with loop(0, started) as number:
-            thread = Val(llvm.load(integer(64), handle(number)))
+            thread = Val(llvm.load(integer(64), slot(handles, integer(64), number)))
             _call_libc(module, "pthread_join", integer(32), [thread, null])
         llvm.ReturnOp(arg=started.resize(64))
 

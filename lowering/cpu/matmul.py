@@ -1,0 +1,220 @@
+"""A contraction on a CPU: blocks of it as tasks, around the kernel that suits its shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from mlir import ir
+from mlir.dialects import memref
+
+from narrowfloat.dialect.diagnostics import explain, remark
+from narrowfloat.lowering.access import Lanes, Point, allocate
+from narrowfloat.lowering.contraction import Contraction, Factor, K, M, N
+from narrowfloat.lowering.control import branch, loop, when
+from narrowfloat.lowering.cpu.matmul_plan import Plan, either, make_plan
+from narrowfloat.lowering.cpu.micro_kernels import (
+    LINE_WORDS,
+    DotKernel,
+    Kernel,
+    PackedKernel,
+    StreamingKernel,
+    SweepKernel,
+    T,
+)
+from narrowfloat.lowering.cpu.micro_tiles import Strip
+from narrowfloat.lowering.cpu.micro_words import Multiplier
+from narrowfloat.lowering.cpu.packing import Words, pack_rows, round_up
+from narrowfloat.lowering.cpu.packing_source import Source
+from narrowfloat.lowering.cpu.threads import parallel_tasks
+from narrowfloat.lowering.nest import delinearize
+from narrowfloat.lowering.targets import CpuTarget
+from narrowfloat.lowering.values import Index, Val, index, is_exactly, maximum, product, select
+
+
+def emit_matmul(contraction: Contraction, target: CpuTarget, threads: int | None) -> None:
+    multiplier = Multiplier.choose(contraction, target)
+    if any(is_exactly(size, 0) for size in contraction.tail.sizes[:K]):
+        return
+    _remark_on_slow_paths(contraction)
+    mirror, m, n = contraction.transposed(), contraction.m, contraction.n
+    # Few columns are few rows of the mirror image. While N is unknown, only one is worth the code.
+    most = _most_streamed_rows(mirror, multiplier) if isinstance(n, int) else 1
+    is_mirrored = n <= most and n < m if isinstance(n, int) else n.eq(1) & (n < m)
+    if is_exactly(m, 1):
+        is_mirrored = False
+
+    def emit_mirrored() -> None:
+        sizes = list(mirror.tail.sizes)
+        sizes[M] = n if isinstance(n, int) else 1
+        known = replace(mirror, tail=replace(mirror.tail, sizes=tuple(sizes)))
+        _Matmul.choose(known, multiplier).emit(threads, f"{contraction}, transposed")
+
+    branch(
+        is_mirrored,
+        emit_mirrored,
+        lambda: _Matmul.choose(contraction, multiplier).emit(threads, str(contraction)),
+    )
+
+
+def _reads_along_k(contraction: Contraction, factor: Factor) -> bool:
+    """Where neither stride is known to be 1, one that may turn out so is preferred."""
+    strides, size = factor.view.strides, contraction.tail.sizes[factor.axis]
+    if factor.view.is_contiguous(K) or is_exactly(size, 1):
+        return True
+    if factor.view.is_contiguous(factor.axis):
+        return False
+    return factor.axis == M or isinstance(strides[factor.axis], int)
+
+
+def _most_streamed_rows(contraction: Contraction, multiplier: Multiplier) -> int:
+    if _reads_along_k(contraction, contraction.rhs):
+        return T("MD", multiplier.lanes * multiplier.depth)
+    return T("MS", 4)
+
+
+def _remark_on_slow_paths(contraction: Contraction) -> None:
+    location = ir.Location.current
+    for factor in (contraction.lhs, contraction.rhs):
+        axes = [
+            axis for axis in (factor.axis, K) if not is_exactly(contraction.tail.sizes[axis], 1)
+        ]
+        if axes and not any(map(factor.view.is_contiguous, axes)):
+            remark(
+                location,
+                f"may read its {factor.format} operand an element at a time, "
+                "as none of its strides is known to be 1",
+            )
+    if obstacle := contraction.tail.body.obstacle:
+        remark(
+            obstacle.location, f"'{obstacle.name}' has no vector form: the matmul's tail is scalar"
+        )
+
+
+@dataclass(frozen=True)
+class _Scratch:
+    """One worker's memory."""
+
+    packed_a: Words
+    panels: Words
+    staging: Words
+    sums: Words
+
+
+@dataclass(frozen=True)
+class _Matmul:
+    contraction: Contraction
+    multiplier: Multiplier
+    streaming: StreamingKernel
+    packed: PackedKernel
+    streams: Val | bool
+
+    @classmethod
+    def choose(cls, contraction: Contraction, multiplier: Multiplier) -> "_Matmul":
+        a_along_k = _reads_along_k(contraction, contraction.lhs)
+        problem = multiplier, contraction.m, contraction.n, contraction.k, a_along_k
+        most = _most_streamed_rows(contraction, multiplier)
+        kind = DotKernel if _reads_along_k(contraction, contraction.rhs) else SweepKernel
+        streams = contraction.m <= most
+        return cls(contraction, multiplier, kind(*problem, most), PackedKernel(*problem), streams)
+
+    def emit(self, threads: int | None, title: str) -> None:
+        explain(ir.Location.current, f"{title}: {self.multiplier}, {self._kernel_names()}")
+        if isinstance(self.streams, bool):
+            blocking = (self.streaming if self.streams else self.packed).blocking()
+        else:
+            blocking = either(self.streams, self.streaming.blocking(), self.packed.blocking())
+        plan = make_plan(self.contraction, self.multiplier, blocking, threads)
+        layout = self._scratch_layout(plan)
+        *starts, size = accumulate((rows * stride for rows, stride in layout), initial=0)
+        memory = allocate([plan.workers * size], ir.F32Type.get())
+        with parallel_tasks(product(plan.grid), plan.workers) as (task, worker):
+            areas = [
+                Words(memory, worker * size + start, stride, self.multiplier)
+                for start, (_, stride) in zip(starts, layout)
+            ]
+            # An empty grid has no task, but a division by zero could be hoisted out of one.
+            position = delinearize(task, [maximum(count, 1) for count in plan.grid])
+            self._run_task(plan, position, _Scratch(*areas))
+        memref.dealloc(memory)
+
+    def _kernel_names(self) -> str:
+        if isinstance(self.streams, bool):
+            return str(self.streaming if self.streams else self.packed)
+        return f"{self.packed}; up to {self.streaming.most_rows} rows, {self.streaming}"
+
+    def _scratch_layout(self, plan: Plan) -> list[tuple[Index, Index]]:
+        """The rows and the stride of each part of a `_Scratch`."""
+        blocking, pair = plan.blocking, self.multiplier.pair
+        a_rows, staged = blocking.strip_rows, self.multiplier.lanes
+        if not self.packed.a_along_k:
+            a_rows, staged = round_up(a_rows, pair), pair
+        # Sums outlive their strip only if another block of K follows.
+        is_deep = index(self.contraction.k) > blocking.depth
+        return [
+            (a_rows, blocking.a_stride),
+            (plan.columns, blocking.b_words),
+            (staged, blocking.a_stride),
+            (select(is_deep, plan.rows, blocking.strip_rows), plan.columns + LINE_WORDS),
+        ]
+
+    def _with_kernel(self, use: Callable[[Kernel], None]) -> None:
+        branch(self.streams, lambda: use(self.streaming), lambda: use(self.packed))
+
+    def _source(self, factor: Factor, origin: Point, lines: Index, depth: Index) -> Source:
+        """The block of `factor` from `origin`, cut off at the contraction's edges."""
+        sizes = self.contraction.tail.sizes
+        return Source(
+            factor,
+            self.multiplier,
+            _reads_along_k(self.contraction, factor),
+            index(factor.view.address(origin)),
+            index(sizes[factor.axis] - origin[factor.axis]).min(lines),
+            index(sizes[K] - origin[K]).min(depth),
+        )
+
+    def _run_task(self, plan: Plan, position: Sequence[Index], scratch: _Scratch) -> None:
+        contraction, blocking = self.contraction, plan.blocking
+        *batch, down, across = position
+        top, left = down * plan.rows, across * plan.columns
+        bottom = index(top + plan.rows).min(contraction.m)
+        is_deep = index(contraction.k) > blocking.depth
+        with loop(0, maximum(contraction.k, 1), blocking.depth) as k:
+            b = self._source(contraction.rhs, [*batch, top, left, k], plan.columns, blocking.depth)
+            self._with_kernel(lambda kernel: kernel.pack(b, scratch.panels, scratch.staging))
+            with loop(top, bottom, blocking.strip_rows) as row:
+                origin = [*batch, row, left, k]
+                a = self._source(contraction.lhs, origin, blocking.strip_rows, blocking.depth)
+                sums = scratch.sums.at(select(is_deep, row - top, 0))
+                strip = Strip(a, scratch.packed_a, b, sums, contraction.scales, origin)
+                count = round_up(a.lines, blocking.row_multiple)
+                pack_rows(a, count, scratch.packed_a, scratch.staging)
+                with (
+                    when(k.eq(0)),
+                    loop(0, sums.stride * blocking.strip_rows, self.multiplier.lanes) as word,
+                ):
+                    sums.store(0, word, [self.multiplier.zeros()])
+                self._with_kernel(lambda kernel: kernel.multiply(strip, scratch.panels))
+                with when(k + blocking.depth >= contraction.k):
+                    self._finish(strip)
+
+    def _finish(self, strip: Strip) -> None:
+        """Runs the tail on a strip's complete sums."""
+        contraction, width = self.contraction, self.multiplier.lanes
+        *batch, top, left, _ = strip.origin
+        columns = strip.b.lines
+        with loop(0, strip.a.lines) as row:
+
+            def finish(column: Val, lanes: Lanes) -> None:
+                load = strip.sums.load if lanes.width else strip.sums.load_word
+                contraction.finish([*batch, row + top, column + left, 0], lanes, load(row, column))
+
+            if contraction.tail.body.obstacle or not contraction.output.is_contiguous(N):
+                with loop(0, columns) as column:
+                    finish(column, Lanes())
+                return
+            whole = columns // width * width
+            with loop(0, whole, width) as column:
+                finish(column, Lanes(width, N))
+            if not isinstance(contraction.n, int) or contraction.n % width:
+                with when(whole < columns):
+                    finish(whole, Lanes(width, N, columns - whole))

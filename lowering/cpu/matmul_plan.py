@@ -1,0 +1,69 @@
+"""How a matmul is cut into tasks, and what scratch memory each worker needs for them.
+
+Sizes that are dynamic make these values dynamic too. Threads change how M and N are cut, but never
+K, so every sum is taken in the same order.
+"""
+
+from dataclasses import dataclass, fields
+
+from narrowfloat.lowering.contraction import Contraction
+from narrowfloat.lowering.cpu.micro_kernels import Blocking
+from narrowfloat.lowering.cpu.micro_words import Multiplier
+from narrowfloat.lowering.cpu.packing import round_up
+from narrowfloat.lowering.cpu.threads import worker_count
+from narrowfloat.lowering.values import Index, Val, ceil_div, maximum, minimum, product, select
+
+_CYCLES_PER_WORKER = 1 << 18
+"""Less work than this does not repay starting a thread."""
+_TASKS_PER_WORKER = 4
+_COLUMN_MULTIPLE = 64
+"""A multiple of every tile's width."""
+_LEAST_ROWS = 96
+
+
+@dataclass(frozen=True)
+class Plan:
+    blocking: Blocking
+    workers: Index
+    rows: Index
+    columns: Index
+    grid: tuple[Index, ...]
+    """How many tasks there are along each batch axis, M and N."""
+
+
+def either(condition: Val, chosen: Blocking, other: Blocking) -> Blocking:
+    return Blocking(
+        *(
+            select(condition, getattr(chosen, field.name), getattr(other, field.name))
+            for field in fields(Blocking)
+        )
+    )
+
+
+def make_plan(
+    contraction: Contraction, multiplier: Multiplier, blocking: Blocking, threads: int | None
+) -> Plan:
+    workers: Index = 1
+    if not contraction.tail.body.has_effects:
+        useful = _cycles(contraction, multiplier) // _CYCLES_PER_WORKER
+        workers = worker_count(threads, useful, multiplier.target)
+    m, n = maximum(contraction.m, 1), maximum(contraction.n, 1)
+    down, across = ceil_div(m, blocking.most_rows), ceil_div(n, blocking.most_columns)
+    if isinstance(workers, Val):
+        # Narrower blocks repack A more often, and shorter ones B, which costs more.
+        tasks = select(workers > 1, workers * _TASKS_PER_WORKER, 1)
+        wanted = ceil_div(tasks, maximum(product(contraction.batch), 1))
+        across = maximum(across, minimum(ceil_div(wanted, down), n // blocking.least_columns))
+        down = maximum(down, minimum(ceil_div(wanted, across * 2), m // _LEAST_ROWS))
+    rows = round_up(ceil_div(m, down), blocking.strip_rows)
+    columns = round_up(ceil_div(n, across), _COLUMN_MULTIPLE)
+    grid = *contraction.batch, ceil_div(contraction.m, rows), ceil_div(contraction.n, columns)
+    if isinstance(workers, Val):
+        workers = workers.min(maximum(product(grid), 1))
+    return Plan(blocking, workers, rows, columns, grid)
+
+
+def _cycles(contraction: Contraction, multiplier: Multiplier) -> Index:
+    """A rough count. Reading a factor or writing a result costs as much as several products."""
+    m, n, k = contraction.m, contraction.n, contraction.k
+    return product(contraction.batch) * ((m + 8) * (n + 8) * (k + 32) // multiplier.run)
