@@ -8,7 +8,7 @@ from mlir import ir
 
 from narrowfloat.dialect.definition import new_context
 from narrowfloat.dialect.errors import Diagnostic, SourceError
-from narrowfloat.dialect.limits import MAX_NESTING, check_nesting, skeleton_of
+from narrowfloat.dialect.limits import MAX_NESTING, check_text
 
 MAGIC = b"ML\xefR"
 _TRIAL_SECONDS = 120
@@ -48,7 +48,7 @@ def _try_loading(data: bytes) -> None:
     text = module.operation.get_asm(
         binary=True, large_elements_limit=16, large_resource_limit=16, enable_debug_info=True
     )
-    check_nesting(skeleton_of(text), "")
+    check_text(text, "")
 
 
 if __name__ == "__main__":

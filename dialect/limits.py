@@ -9,6 +9,7 @@ from narrowfloat.dialect.errors import Diagnostic, SourceError
 MAX_BYTES = 1 << 30
 MAX_NESTING = 256
 """Of brackets of all kinds, and of aliases once they are expanded."""
+MAX_RANK = 64
 MAX_AFFINE_OPERATORS = 1000
 MAX_ALIAS_EXPANSION = 1_000_000
 """How many attributes or types one alias may stand for."""
@@ -16,7 +17,11 @@ MAX_ALIAS_EXPANSION = 1_000_000
 _NOT_SYNTAX = re.compile(rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"?|//[^\n\r]*+')
 _OPENING, _CLOSING = b"([{<", b")]}>"
 _ALIAS_DEFINITION = re.compile(rb"([#!][\w$.-]++)\s*+=\s*+")
-_ALIAS_TOKEN = re.compile(rb"[#!][\w$.-]++|[][(){}<>\n]")
+# A line break ends a definition, unless what is around it shows that the definition goes on.
+_ALIAS_TOKEN = re.compile(rb"[#!][\w$.-]++|[][(){}<>]|:\s*+|(?P<end>\n\s*+(?![<(\[:]))|\n\s*+")
+_HIGH_ESCAPE = re.compile(rb"\\[89A-Fa-f][0-9A-Fa-f]")
+_BEFORE_A_NAME = re.compile(rb"(@|sym_name\s*=\s*|\bloc\(.*)\Z")
+_BLOCK = 1 << 20
 
 
 def check_size(size: int, name: str) -> None:
@@ -31,11 +36,18 @@ def skeleton_of(text: bytes) -> bytes:
     return skeleton.replace(b"->", b":").replace(b">=", b":").replace(b"<=", b":")
 
 
-def check_nesting(skeleton: bytes, name: str) -> None:
-    for find in (_deep_bracket, _long_expression, _large_alias):
-        if found := find(skeleton):
-            line, message = found
-            raise SourceError(Diagnostic("error", message, name, line, 1))
+def check_text(text: bytes, name: str) -> None:
+    skeleton = skeleton_of(text)
+    found = (
+        _deep_bracket(skeleton)
+        or _long_shape(skeleton)
+        or _long_expression(skeleton)
+        or _large_alias(skeleton)
+        or _broken_name(text)
+    )
+    if found:
+        line, message = found
+        raise SourceError(Diagnostic("error", message, name, line, 1))
 
 
 def open_brackets(skeleton: bytes) -> int:
@@ -48,28 +60,45 @@ def _keeping(text: bytes, kept: bytes, table: bytes | None = None) -> bytes:
 
 
 def _deep_bracket(skeleton: bytes) -> tuple[int, str] | None:
-    marks = _keeping(skeleton, _OPENING + _CLOSING + b"\n")
-    codes = np.frombuffer(marks, np.uint8)
-    depth = np.zeros(len(codes), np.int32)
-    for opening, closing in zip(_OPENING, _CLOSING):
-        level = np.cumsum((codes == opening).astype(np.int8) - (codes == closing), dtype=np.int32)
-        # A stray closing bracket must not hide the depth that follows it.
-        depth += level - np.minimum(np.minimum.accumulate(level), 0)
-    if depth.max(initial=0) <= MAX_NESTING:
-        return None
-    line = marks.count(b"\n", 0, int(np.argmax(depth > MAX_NESTING))) + 1
-    return line, f"the nesting is too deep: the limit is {MAX_NESTING} levels of brackets"
+    levels = dict.fromkeys(zip(_OPENING, _CLOSING), 0)
+    for start in range(0, len(skeleton), _BLOCK):
+        block = skeleton[start : start + _BLOCK]
+        codes = np.frombuffer(_keeping(block, _OPENING + _CLOSING), np.uint8)
+        depth = np.zeros(len(codes) + 1, np.int64)
+        for (opening, closing), level in levels.items():
+            sums = np.cumsum(np.r_[level, (codes == opening).astype(np.int8) - (codes == closing)])
+            # A stray closing bracket must not hide the depth that follows it.
+            sums -= np.minimum(np.minimum.accumulate(sums), 0)
+            levels[opening, closing] = sums[-1]
+            depth += sums
+        if depth.max() > MAX_NESTING:
+            brackets = np.isin(np.frombuffer(block, np.uint8), list(_OPENING + _CLOSING))
+            offset = start + np.flatnonzero(brackets)[np.argmax(depth > MAX_NESTING) - 1]
+            message = f"the nesting is too deep: the limit is {MAX_NESTING} levels of brackets"
+            return _line_at(skeleton, offset), message
+    return None
+
+
+def _long_shape(skeleton: bytes) -> tuple[int, str] | None:
+    """MLIR's lexer takes quadratic time over a shape."""
+    if shape := re.search(rb"x(?:[0-9?]++x){%d}" % MAX_RANK, skeleton):
+        return _line_at(skeleton, shape.start()), f"the rank is past the limit of {MAX_RANK}"
+    return None
+
+
+def _line_at(text: bytes, offset: int) -> int:
+    return text.count(b"\n", 0, offset) + 1
 
 
 def _long_expression(skeleton: bytes) -> tuple[int, str] | None:
     """Each operator of an affine expression is one more level of its tree."""
-    operators = skeleton.replace(b"div", b"+").replace(b"mod", b"+")
-    table = bytes.maketrans(b"-*[]{}<>:=", b"++,,,,,,,,")
-    marks = _keeping(operators, b"+-*,[]{}<>:=\n", table)
+    operators = re.sub(rb"div\b", b"+", re.sub(rb"mod\b", b"+", skeleton))
+    table = bytes.maketrans(b"-*[]{}<>:=@^", b"++,,,,,,,,,,")
+    marks = _keeping(operators, b"+-*,[]{}<>:=@^\n", table)
     if b"+" * (MAX_AFFINE_OPERATORS + 1) not in marks.replace(b"\n", b""):
         return None
     start = marks.index(max(marks.split(b","), key=lambda stretch: stretch.count(b"+")))
-    line = marks.count(b"\n", 0, marks.index(b"+", start)) + 1
+    line = _line_at(marks, marks.index(b"+", start))
     return line, f"the expression is too long: the limit is {MAX_AFFINE_OPERATORS} operators"
 
 
@@ -81,15 +110,29 @@ def _large_alias(skeleton: bytes) -> tuple[int, str] | None:
         level, depth, size = 0, 0, 1
         for match in _ALIAS_TOKEN.finditer(skeleton, definition.end(), end):
             token = match[0]
-            if token == b"\n" and level <= 0:
+            if match["end"] and level <= 0:
                 break
             level += (token in _OPENING) - (token in _CLOSING)
             inner_depth, inner_size = expansions.get(token, (0, 0))
             depth, size = max(depth, level + inner_depth), size + inner_size
         expansions[definition[1]] = depth, size
         if depth > MAX_NESTING or size > MAX_ALIAS_EXPANSION:
-            return skeleton.count(b"\n", 0, definition.start()) + 1, (
+            return _line_at(skeleton, definition.start()), (
                 f"alias {definition[1].decode()} expands too far: the limit is {MAX_NESTING} "
                 f"levels of nesting and {MAX_ALIAS_EXPANSION:,} parts"
             )
     return None
+
+
+def _broken_name(text: bytes) -> tuple[int, str] | None:
+    """The bindings abort on a symbol or a location whose escapes do not spell UTF-8."""
+    for string in _NOT_SYNTAX.finditer(text) if _HIGH_ESCAPE.search(text) else ():
+        if _BEFORE_A_NAME.search(text, max(string.start() - 200, 0), string.start()):
+            spelled = re.sub(rb"\\(?:([0-9A-Fa-f]{2})|.)", _unescape, string[0])
+            if spelled.decode(errors="ignore").encode() != spelled:
+                return _line_at(text, string.start()), "a symbol or a location here is not UTF-8"
+    return None
+
+
+def _unescape(escape: re.Match[bytes]) -> bytes:
+    return bytes.fromhex((escape[1] or b"20").decode())

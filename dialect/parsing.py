@@ -13,8 +13,8 @@ from narrowfloat.dialect.diagnostics import mlir_errors
 from narrowfloat.dialect.errors import ArgumentError, Diagnostic, SourceError
 from narrowfloat.dialect.limits import (
     MAX_BYTES,
-    check_nesting,
     check_size,
+    check_text,
     open_brackets,
     skeleton_of,
 )
@@ -88,14 +88,15 @@ def _parse_text(text: bytes, name: str, context: ir.Context) -> ir.Module:
     if b"\0" in text:
         message = "this is not MLIR: it is neither UTF-8 text nor MLIR bytecode"
         raise SourceError(Diagnostic("error", message, name, 1, 1))
-    skeleton = skeleton_of(text)
-    check_nesting(skeleton, name)
+    check_text(text, name)
     try:
         with mlir_errors():
             module = ir.Module.parse(text, context)
     except SourceError as error:
         first, *rest = (_named(each, name) for each in error.diagnostics)
-        hint = _hint(first.message, _line(text, first.line)) or _syntax_hint(first, skeleton)
+        hint = _hint(first.message, _line(text, first.line)) or _syntax_hint(
+            first, skeleton_of(text)
+        )
         raise SourceError(_with_hint(first, hint), *rest) from None
     _name_locations(module, name)
     return module
