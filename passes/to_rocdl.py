@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from mlir import ir
+from mlir.dialects import llvm
 
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.traversal import nested_ops
-from narrowfloat.lowering.amdgpu import device_ops, kernel_abi
+from narrowfloat.lowering.amdgpu import backend_limits, device_ops, kernel_abi
 from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.targets import GPUS, GpuTarget
 from narrowfloat.passes.base import TargetPass, option, run_upstream
@@ -14,6 +15,8 @@ from narrowfloat.passes.outline import symbols_of
 
 VECTORS_TO_1D = ("convert-vector-to-scf{full-unroll=true}",)
 MEMREFS_TO_FLAT = ("expand-strided-metadata", "lower-affine")
+# Every ROCm 6 loads version 5, but not LLVM's default.
+_CODE_OBJECT_VERSION = '#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>'
 
 
 @dataclass(frozen=True)
@@ -38,28 +41,59 @@ class ToRocdl(TargetPass):
 
 
 def lower_kernels(module: ir.Operation, target: GpuTarget) -> None:
+    symbols = symbols_of(module)
+    backend_limits.check_source(symbols, target)
     signatures = {
         name: kernel_abi.prepare_signature(op)
-        for name, op in symbols_of(module).items()
+        for name, op in symbols.items()
         if op.name == "gpu.func" and "gpu.kernel" in op.attributes
     }
-    apply_rules(module, device_ops.RULES)
-    run_upstream(
-        module,
-        *VECTORS_TO_1D,
-        *MEMREFS_TO_FLAT,
-        "convert-scf-to-cf",
-        "convert-vector-to-llvm{force-32bit-vector-indices=false}",
-        f"convert-gpu-to-rocdl{{chipset={target.chip}}}",
-        "reconcile-unrealized-casts",
-    )
-    apply_rules(module, {"llvm.alloca": device_ops.move_to_private_memory})
+    _convert(module, target)
     symbols = symbols_of(module)
     for name, types in signatures.items():
         kernel_abi.fold_known_parts(symbols[name], types)
     run_upstream(module, "canonicalize{region-simplify=disabled}")
     for name in signatures:
         kernel_abi.drop_unused_arguments(symbols[name])
+    backend_limits.check_lowered(symbols, target)
+    for symbol in symbols.values():
+        _set_linkage(symbol)
+    require_llvm_dialect(module)
+    if signatures:
+        with ir.InsertionPoint(module.regions[0].blocks[0]):
+            llvm.module_flags(ir.ArrayAttr.get([ir.Attribute.parse(_CODE_OBJECT_VERSION)]))
+
+
+def _convert(module: ir.Operation, target: GpuTarget) -> None:
+    apply_rules(module, device_ops.SOURCE_RULES)
+    run_upstream(
+        module,
+        *VECTORS_TO_1D,
+        *MEMREFS_TO_FLAT,
+        "convert-scf-to-cf",
+        "convert-vector-to-llvm{force-32bit-vector-indices=false}",
+        # Ahead of the next pass, which would turn some math ops into calls.
+        "convert-math-to-llvm",
+        f"convert-gpu-to-rocdl{{chipset={target.chip}}}",
+        "reconcile-unrealized-casts",
+    )
+    apply_rules(module, device_ops.LOWERED_RULES)
+
+
+def _set_linkage(symbol: ir.Operation) -> None:
+    """Exports the kernels alone. One whose block size is open accepts any."""
+    attributes = symbol.attributes
+    if "gpu.kernel" in attributes:
+        if "rocdl.flat_work_group_size" not in attributes:
+            sizes = f"1,{backend_limits.MAX_BLOCK_THREADS}"
+            attributes["rocdl.flat_work_group_size"] = ir.StringAttr.get(sizes)
+    elif symbol.name == "llvm.func" and len(symbol.regions[0].blocks):
+        attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+        # It may hold a barrier or a shuffle. LLVM drops the attribute where it holds none.
+        attributes["convergent"] = ir.UnitAttr.get()
+
+
+def require_llvm_dialect(module: ir.Operation) -> None:
     from narrowfloat.dialect.diagnostics import op_error
 
     for op in nested_ops(module)[:-1]:

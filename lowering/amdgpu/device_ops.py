@@ -9,12 +9,13 @@ from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.lowering.control import when
 from narrowfloat.lowering.rewriting import Rule
 from narrowfloat.lowering.targets import WAVE_SIZE
-from narrowfloat.lowering.values import Val, constant, emit, index, integer, select
+from narrowfloat.lowering.values import Val, ceil_div, constant, emit, index, integer, select
 
 # Where the runtime puts a launch's sizes, among the hidden arguments of code objects since v5:
 # the offset of x, and the width of each of x, y and z.
-_HIDDEN_SIZES = {"gpu.grid_dim": (0, 32), "gpu.block_dim": (12, 16)}
-_KNOWN_SIZES = {"gpu.grid_dim": "known_grid_size", "gpu.block_dim": "known_block_size"}
+_HIDDEN_SIZES = {"grid": (0, 32), "workgroup": (12, 16)}
+_KNOWN_SIZES = {"grid": "gpu.known_grid_size", "workgroup": "gpu.known_block_size"}
+_CONSTANT_SPACE, PRIVATE_SPACE = 4, 5
 
 
 def _enum(attribute: ir.Attribute) -> str:
@@ -28,29 +29,12 @@ def _trap_unless(op: ir.Operation) -> Sequence[ir.Value]:
     return []
 
 
-def _launch_size(op: ir.Operation, name: str, axis: int) -> Val:
-    function = op
-    while "sym_name" not in function.attributes:
-        function = function.parent
-    if _KNOWN_SIZES[name] in function.attributes:
-        return index(function.attributes[_KNOWN_SIZES[name]][axis])
-    offset, width = _HIDDEN_SIZES[name]
-    pointer = llvm.PointerType.get(4)
-    hidden = llvm.call_intrinsic(pointer, "llvm.amdgcn.implicitarg.ptr", [], [], [])
-    field = llvm.getelementptr(pointer, hidden, [], [offset + axis * width // 8], integer(8), None)
-    return Val(llvm.load(integer(width), field)).to_index()
-
-
-def _size(op: ir.Operation) -> Sequence[ir.Value]:
-    return [_launch_size(op, op.name, "xyz".index(_enum(op.attributes["dimension"])))]
-
-
-def _thread_ids(op: ir.Operation) -> tuple[Val, Val]:
+def _thread_ids() -> tuple[Val, Val]:
     """The thread's number in its workgroup, and how many threads that has."""
     number, count = index(0), index(1)
-    for axis, dimension in enumerate(gpu.Dimension):
+    for dimension in gpu.Dimension:
         number = number + Val(gpu.thread_id(dimension)) * count
-        count = count * _launch_size(op, "gpu.block_dim", axis)
+        count = count * Val(gpu.block_dim(dimension))
     return number, count
 
 
@@ -99,24 +83,42 @@ def _as_transfer(op: ir.Operation) -> Sequence[ir.Value] | None:
     return []
 
 
-RULES: dict[str, Rule] = {
+SOURCE_RULES: dict[str, Rule] = {
+    "cf.assert": _trap_unless,
+    "gpu.subgroup_id": lambda op: [_thread_ids()[0] // WAVE_SIZE],
+    "gpu.num_subgroups": lambda op: [ceil_div(_thread_ids()[1], WAVE_SIZE)],
+    "gpu.subgroup_reduce": _subgroup_reduce,
     "vector.load": _as_transfer,
     "vector.store": _as_transfer,
-    "cf.assert": _trap_unless,
-    "gpu.block_dim": _size,
-    "gpu.grid_dim": _size,
-    "gpu.subgroup_id": lambda op: [_thread_ids(op)[0] // WAVE_SIZE],
-    "gpu.num_subgroups": lambda op: [(_thread_ids(op)[1] + (WAVE_SIZE - 1)) // WAVE_SIZE],
-    "gpu.subgroup_size": lambda op: [index(WAVE_SIZE)],
-    "gpu.subgroup_reduce": _subgroup_reduce,
 }
+"""For before upstream's conversions."""
 
 
-def move_to_private_memory(op: ir.Operation) -> Sequence[ir.Value] | None:
-    """A rule for `llvm.alloca`, which LLVM takes only in the private address space here."""
+def _launch_size(op: ir.Operation) -> Sequence[ir.Value]:
+    _, kind, _, dimension = op.name.split(".")
+    axis, function, type = "xyz".index(dimension), op.parent, op.result.type
+    if _KNOWN_SIZES[kind] in function.attributes:
+        size = function.attributes[_KNOWN_SIZES[kind]][axis]
+        return [llvm.mlir_constant(ir.IntegerAttr.get(type, size))]
+    offset, width = _HIDDEN_SIZES[kind]
+    pointer = llvm.PointerType.get(_CONSTANT_SPACE)
+    hidden = llvm.call_intrinsic(pointer, "llvm.amdgcn.implicitarg.ptr", [], [], [])
+    field = llvm.getelementptr(pointer, hidden, [], [offset + axis * width // 8], integer(8), None)
+    size = llvm.load(integer(width), field)
+    return [size if size.type == type else emit("llvm.zext", type, size)]
+
+
+def _move_to_private_memory(op: ir.Operation) -> Sequence[ir.Value] | None:
     generic = op.result.type
     if generic != llvm.PointerType.get():
         return None
     private = op.clone().result
-    private.set_type(llvm.PointerType.get(5))
+    private.set_type(llvm.PointerType.get(PRIVATE_SPACE))
     return [llvm.addrspacecast(generic, private)]
+
+
+LOWERED_RULES: dict[str, Rule] = {
+    "llvm.alloca": _move_to_private_memory,
+    **{f"rocdl.{kind}.dim.{axis}": _launch_size for kind in _HIDDEN_SIZES for axis in "xyz"},
+}
+"""For after them."""

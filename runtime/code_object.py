@@ -1,0 +1,70 @@
+"""What an AMD GPU object file or code object says about its kernels."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+from elftools.elf.elffile import ELFFile
+
+from narrowfloat.lowering.targets import WAVE_SIZE, GpuTarget
+
+_SIMDS_PER_UNIT = 4
+_MOST_WAVES = 8
+_REGISTER_POOL, _REGISTER_GRANULE = 512, 8
+"""Per lane of a SIMD. VGPRs and AGPRs share it."""
+_SGPRS_FOR_MOST_WAVES = 100
+
+
+@dataclass(frozen=True)
+class KernelResources:
+    vgprs: int
+    agprs: int
+    sgprs: int
+    spills: int
+    """Registers of any kind."""
+    lds_bytes: int
+    scratch_bytes: int
+    waves_per_simd: int
+    """As many as registers and LDS leave room for."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.vgprs} VGPRs, {self.agprs} AGPRs, {self.sgprs} SGPRs, {self.spills} spills, "
+            f"{self.lds_bytes} bytes of LDS, {self.scratch_bytes} bytes of scratch, "
+            f"{self.waves_per_simd} waves per SIMD"
+        )
+
+
+def read_metadata(elf: bytes) -> dict[str, Any]:
+    """The `NT_AMDGPU_METADATA` note, as LLVM's AMDGPU user guide describes it."""
+    (note,) = ELFFile(io.BytesIO(elf)).get_section_by_name(".note").iter_notes()
+    return msgpack.unpackb(note["n_descdata"])
+
+
+def kernel_resources(elf: bytes, target: GpuTarget) -> dict[str, KernelResources]:
+    return {
+        kernel[".name"]: KernelResources(
+            # The metadata's count of VGPRs takes in the AGPRs.
+            vgprs=kernel[".vgpr_count"] - kernel[".agpr_count"],
+            agprs=kernel[".agpr_count"],
+            sgprs=kernel[".sgpr_count"],
+            spills=kernel[".vgpr_spill_count"] + kernel[".sgpr_spill_count"],
+            lds_bytes=kernel[".group_segment_fixed_size"],
+            scratch_bytes=kernel[".private_segment_fixed_size"],
+            waves_per_simd=_waves_per_simd(kernel, target),
+        )
+        for kernel in read_metadata(elf)["amdhsa.kernels"]
+    }
+
+
+def _waves_per_simd(kernel: dict[str, Any], target: GpuTarget) -> int:
+    granules = -(-max(kernel[".vgpr_count"], 1) // _REGISTER_GRANULE)
+    waves = min(
+        _MOST_WAVES - (kernel[".sgpr_count"] > _SGPRS_FOR_MOST_WAVES),
+        _REGISTER_POOL // (granules * _REGISTER_GRANULE),
+    )
+    if lds := kernel[".group_segment_fixed_size"]:
+        waves_per_group = -(-kernel[".max_flat_workgroup_size"] // WAVE_SIZE)
+        waves = min(waves, -(-(target.lds_bytes // lds) * waves_per_group // _SIMDS_PER_UNIT))
+    return waves
