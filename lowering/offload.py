@@ -93,8 +93,7 @@ class Placement:
             return Side.HOST
         if len(op.regions) and name.startswith(("scf.", "affine.")):
             return self._side_of_contents(op)
-        is_arithmetic = name.startswith(_INTEGER_DIALECTS) and all(map(_is_word, types))
-        return Side.EITHER if is_arithmetic or _gives_memref(op) else Side.DEVICE
+        return Side.EITHER if _is_host_arithmetic(op) or _gives_memref(op) else Side.DEVICE
 
     def _side_of_contents(self, op: ir.Operation) -> Side:
         sides = {self._side(inner) for block in _blocks(op) for inner in block_ops(block)}
@@ -123,6 +122,12 @@ def _blocks(op: ir.Operation) -> list[ir.Block]:
     return [block for region in op.regions for block in region.blocks]
 
 
+def _is_host_arithmetic(op: ir.Operation) -> bool:
+    if not op.name.startswith(_INTEGER_DIALECTS) or len(op.results) != 1:
+        return False
+    return all(_is_word(value.type) for value in (*op.operands, op.result))
+
+
 def _is_word(type: ir.Type) -> bool:
     return isinstance(type, ir.IndexType) or (isinstance(type, ir.IntegerType) and type.width <= 64)
 
@@ -139,11 +144,10 @@ def _uses_any(op: ir.Operation, values: set[ir.Value]) -> bool:
 def _needs_kernel(run: Run) -> bool:
     """Scalars that are only loaded for the host's own use are read back as they are."""
     for op in run:
-        types = [value.type for value in (*op.operands, *op.results)]
-        if op.name == "memref.load" and not isinstance(types[-1], ir.VectorType):
+        if op.name == "memref.load" and not isinstance(op.result.type, ir.VectorType):
             if any(map(_enclosing_launch, users(op.result))):
                 return True
-        elif not (op.name.startswith(_INTEGER_DIALECTS) and all(map(_is_word, types))):
+        elif not _is_host_arithmetic(op):
             return True
     return False
 
@@ -178,8 +182,7 @@ def _wrap(run: Run) -> ir.Operation:
 
 def _export(value: ir.Value, launch: ir.Operation) -> None:
     """Lets the uses of `value` outside `launch` load it: kernels by themselves, with no wait."""
-    uses = [(use.owner.operation, use.operand_number) for use in value.uses]
-    uses = [(op, position, _enclosing_launch(op)) for op, position in uses]
+    uses = [(use.owner, use.operand_number, _enclosing_launch(use.owner)) for use in value.uses]
     if {kernel for _, _, kernel in uses} <= {launch}:
         return
     block = launch.block

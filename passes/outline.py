@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from narrowfloat.dialect.diagnostics import op_error
-from narrowfloat.dialect.traversal import block_ops, nested_ops
+from narrowfloat.dialect.traversal import block_ops, is_public, nested_ops
 from narrowfloat.lowering.offload import KERNEL_NAME, Placement, Run, callee_of, offload
 from narrowfloat.lowering.rewriting import attributes_of
 from narrowfloat.passes.base import Pass, run_upstream
@@ -134,23 +134,18 @@ class _Plan:
         code += [op for each in functions.values() for op in nested_ops(each, {"gpu.launch"})]
         device_calls = [call for op in code for call in nested_ops(op, {"func.call"})]
         on_device = _reached(map(callee_of, device_calls), functions, set())
-        roots = [name for name, op in functions.items() if name not in on_device or _is_public(op)]
+        roots = [name for name, op in functions.items() if name not in on_device or is_public(op)]
         on_host = _reached(roots, functions, set(device_calls))
         kept = [run for name in functions if name in on_host for run in runs[name]]
         return cls(kept, list(on_device), on_device.keys() - on_host.keys())
-
-
-def _is_public(symbol: ir.Operation) -> bool:
-    return "sym_visibility" not in symbol.attributes or (
-        symbol.attributes["sym_visibility"].value == "public"
-    )
 
 
 def _reached(
     start: Iterable[str], functions: dict[str, ir.Operation], ignored_calls: set[ir.Operation]
 ) -> dict[str, None]:
     """The functions that those in `start` call, however indirectly, and themselves, in order."""
-    found, pending = {}, list(start)
+    found: dict[str, None] = {}
+    pending = list(start)
     while pending:
         if (name := pending.pop()) in functions and name not in found:
             found[name] = None

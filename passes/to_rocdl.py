@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 from mlir.dialects import llvm
+from mlir.dialects.transform import interpreter
 
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.traversal import nested_ops
@@ -12,11 +13,21 @@ from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.targets import GPUS, GpuTarget
 from narrowfloat.passes.base import TargetPass, option, run_upstream
 from narrowfloat.passes.outline import symbols_of
+from narrowfloat.passes.to_llvm import MEMREFS_TO_FLAT, VECTORS_TO_1D, require_llvm_dialect
 
-VECTORS_TO_1D = ("convert-vector-to-scf{full-unroll=true}",)
-MEMREFS_TO_FLAT = ("expand-strided-metadata", "lower-affine")
 # Every ROCm 6 loads version 5, but not LLVM's default.
 _CODE_OBJECT_VERSION = '#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>'
+# Upstream's passes for these run on a func.func only.
+_LOWER_REDUCTIONS_AND_MASKS = """
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @lower(%kernels: !transform.any_op {transform.readonly}) {
+    transform.apply_patterns to %kernels {
+      transform.apply_patterns.vector.lower_multi_reduction
+      transform.apply_patterns.vector.lower_masked_transfers
+    } : !transform.any_op
+    transform.yield
+  }
+}"""
 
 
 @dataclass(frozen=True)
@@ -55,21 +66,25 @@ def lower_kernels(module: ir.Operation, target: GpuTarget) -> None:
     run_upstream(module, "canonicalize{region-simplify=disabled}")
     for name in signatures:
         kernel_abi.drop_unused_arguments(symbols[name])
+    require_llvm_dialect(module)
     backend_limits.check_lowered(symbols, target)
     for symbol in symbols.values():
         _set_linkage(symbol)
-    require_llvm_dialect(module)
     if signatures:
         with ir.InsertionPoint(module.regions[0].blocks[0]):
             llvm.module_flags(ir.ArrayAttr.get([ir.Attribute.parse(_CODE_OBJECT_VERSION)]))
 
 
 def _convert(module: ir.Operation, target: GpuTarget) -> None:
+    if nested_ops(module, {"vector.multi_reduction", "vector.mask"}):
+        script = ir.Module.parse(_LOWER_REDUCTIONS_AND_MASKS)
+        interpreter.apply_named_sequence(module, script.body.operations[0], script)
     apply_rules(module, device_ops.SOURCE_RULES)
     run_upstream(
         module,
         *VECTORS_TO_1D,
         *MEMREFS_TO_FLAT,
+        "arith-expand",
         "convert-scf-to-cf",
         "convert-vector-to-llvm{force-32bit-vector-indices=false}",
         # Ahead of the next pass, which would turn some math ops into calls.
@@ -91,11 +106,3 @@ def _set_linkage(symbol: ir.Operation) -> None:
         attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
         # It may hold a barrier or a shuffle. LLVM drops the attribute where it holds none.
         attributes["convergent"] = ir.UnitAttr.get()
-
-
-def require_llvm_dialect(module: ir.Operation) -> None:
-    from narrowfloat.dialect.diagnostics import op_error
-
-    for op in nested_ops(module)[:-1]:
-        if not op.name.startswith(("llvm.", "rocdl.")):
-            raise op_error(op, "cannot be lowered")

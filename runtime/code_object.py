@@ -6,6 +6,7 @@ from typing import Any
 
 import msgpack
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import NoteSection
 
 from narrowfloat.lowering.targets import WAVE_SIZE, GpuTarget
 
@@ -38,7 +39,9 @@ class KernelResources:
 
 def read_metadata(elf: bytes) -> dict[str, Any]:
     """The `NT_AMDGPU_METADATA` note, as LLVM's AMDGPU user guide describes it."""
-    (note,) = ELFFile(io.BytesIO(elf)).get_section_by_name(".note").iter_notes()
+    section = ELFFile(io.BytesIO(elf)).get_section_by_name(".note")
+    assert isinstance(section, NoteSection)
+    (note,) = section.iter_notes()
     return msgpack.unpackb(note["n_descdata"])
 
 

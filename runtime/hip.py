@@ -4,7 +4,6 @@ import ctypes
 import os
 from contextlib import suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from pathlib import Path
 from typing import Any
 
 from narrowfloat.dialect.errors import NarrowError
@@ -35,9 +34,9 @@ class HipError(NarrowError):
 
 def open_library() -> Any:
     """ROCM_PATH's library if that is set, else the loader's, else that of /opt/rocm."""
-    chosen = [Path(folder, "lib") for folder in [os.environ.get("ROCM_PATH")] if folder]
+    chosen = [os.path.join(folder, "lib") for folder in [os.environ.get("ROCM_PATH")] if folder]
     reasons = []
-    for folder in [*chosen, "", Path("/opt/rocm/lib")]:
+    for folder in [*chosen, "", "/opt/rocm/lib"]:
         for name in _LIBRARIES:
             try:
                 return ctypes.CDLL(os.path.join(folder, name))
@@ -89,7 +88,8 @@ class Hip:
         actual = self.target_id(device)
         if not set(target.split(":")) <= set(actual.split(":")):
             raise NarrowError(
-                f"the program was compiled for {target}, but device {device} is a {actual}. {_ADVICE}"
+                f"the program was compiled for {target}, but device {device} is a {actual}. "
+                + _ADVICE
             )
 
     def allocate(self, size: int) -> int:

@@ -3,10 +3,10 @@
 Every value is a 64-bit two's complement integer, device addresses included.
 """
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import reduce
 from typing import Any, TypeAlias
 
 Expression: TypeAlias = int | str | list[Any]
@@ -79,8 +79,10 @@ def apply(name: str, *operands: Expression) -> Expression:
 
 def product(factors: list[Expression]) -> Expression:
     """With its known factors gathered into one."""
-    ordered = sorted(factors, key=lambda factor: not isinstance(factor, int))
-    return reduce(lambda total, factor: apply("mul", factor, total), ordered, 1)
+    total: Expression = math.prod(factor for factor in factors if isinstance(factor, int))
+    for factor in factors:
+        total = total if isinstance(factor, int) else apply("mul", factor, total)
+    return total
 
 
 def node_count(expression: Expression) -> int:

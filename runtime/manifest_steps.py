@@ -239,7 +239,7 @@ class StepWriter:
     def _for(self, op: ir.Operation) -> None:
         start, stop, step, *initial = op.operands
         body, width = op.regions[0].blocks[0], width_of(start.type)
-        counter, *carried = variables = self._variables(body.arguments)
+        counter, *_ = variables = self._variables(body.arguments)
         self._assign(variables, self._fields([start, *initial]))
         end, stride = self._scalars([stop, step])
         if "unsignedCmp" in op.attributes:
