@@ -1,0 +1,147 @@
+"""A GEMM's loop along K, scheduled so that the matrix unit has work while tiles change.
+
+LDS holds one tile and registers hold the next, in flight for a whole iteration. The last
+fragments of a tile are read early, and their MFMAs run between the writes of the next tile and
+over the wait for its first fragments.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from mlir.dialects import amdgpu
+
+from narrowfloat.lowering.amdgpu.launch import Workgroup
+from narrowfloat.lowering.amdgpu.products import Products, Row
+from narrowfloat.lowering.amdgpu.staging import Stager
+from narrowfloat.lowering.amdgpu.tiles import Plan
+from narrowfloat.lowering.control import carrying_loop
+from narrowfloat.lowering.values import Index, Val, index, is_exactly, maximum
+
+STEP_CYCLES = 256
+"""MFMA work that covers the latency of the LDS reads issued just before it."""
+
+Action = Callable[[], None]
+Patches = list[list[Val]]
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    """A wave's work on one tile, in the order in which it is issued."""
+
+    steps: list[list[Row]]
+    """Run while the tile is in LDS, each over the reads for the next."""
+    over_writes: list[Row]
+    over_first_reads: list[Row]
+
+    @classmethod
+    def make(cls, plan: Plan, rows: list[Row]) -> "_Schedule":
+        row_cycles = plan.tile.blocks_n * plan.slice_k // plan.mfma.k * plan.mfma.cycles
+        size = max(1, STEP_CYCLES // row_cycles)
+        # Block scales would have to stay in registers beside the late fragments.
+        late = 0 if plan.is_scaled else min(3 * size, 3 * len(rows) // 8)
+        early, last = len(rows) - late, len(rows) - late // 3
+        steps = [rows[start : min(start + size, early)] for start in range(0, early, size)]
+        return cls(steps, rows[early:last], rows[last:])
+
+    @property
+    def late(self) -> list[Row]:
+        return self.over_writes + self.over_first_reads
+
+
+class MainLoop:
+    def __init__(
+        self, plan: Plan, group: Workgroup, stagers: Sequence[Stager], products: Products
+    ) -> None:
+        self._group, self._stagers, self._products = group, stagers, products
+        self._step = plan.tile.k
+        self._schedule = _Schedule.make(plan, products.rows)
+        self._in_flight: list[Patches] = []
+
+    def run(self, start: Index, stop: Index) -> None:
+        """Adds the products from `start` to `stop` along K to the sums.
+
+        The last tile, which alone may be partial, goes first, so the loop needs no mask.
+        """
+        last = start + maximum(stop - start - 1, 0) // self._step * self._step
+        loaded = [stager.load_last(last, stop - last) for stager in self._stagers]
+        for stager, patches in zip(self._stagers, loaded):
+            for patch, loads in enumerate(patches):
+                stager.write(patch, loads)
+        has_loop = not is_exactly(last, 0)
+        if has_loop:
+            for stager in self._stagers:
+                descriptor = stager.descriptor(start, index(start) < last)
+                self._in_flight.append([stager.load(descriptor, each) for each in stager.patches])
+        self._multiply_tile(last, [])
+        if has_loop:
+            iteration = partial(self._iteration, last)
+            self._restore(carrying_loop(start, last, self._step, self._state(), iteration))
+        _run(self._products.multiply(self._schedule.late))
+
+    def _iteration(self, last: Index, k: Val, carried: list[Val]) -> list[Val]:
+        self._restore(carried)
+        following = k + self._step
+        exchanges = [
+            partial(self._exchange, stager, descriptor, patches, patch)
+            for stager, patches in zip(self._stagers, self._in_flight)
+            for descriptor in [stager.descriptor(following, following < last)]
+            for patch in stager.patches
+        ]
+        self._group.barrier()
+        amdgpu.memory_counter_wait(load=0)
+        _interleave(exchanges, self._products.multiply(self._schedule.over_writes))
+        self._multiply_tile(k, self._products.multiply(self._schedule.over_first_reads))
+        return self._state()
+
+    def _exchange(self, stager: Stager, descriptor: Val, patches: Patches, patch: int) -> None:
+        """Writes a patch to LDS, and sends its registers for the same patch of the next tile."""
+        stager.write(patch, patches[patch])
+        patches[patch] = stager.load(descriptor, patch)
+
+    def _multiply_tile(self, k: Index, left_over: Sequence[Action]) -> None:
+        """Starts on the tile that has just been written, up to the last read from it."""
+        products, steps = self._products, self._schedule.steps
+        products.begin_tile(k)
+        self._group.barrier()
+        work = left_over
+        for rows in [*steps, self._schedule.late]:
+            products.read(rows)
+            _fence()
+            _run(work)
+            _fence()
+            if rows in steps:
+                # One wait for the lot, where the compiler would put one before each first use.
+                amdgpu.memory_counter_wait(ds=0)
+                work = products.multiply(rows)
+
+    def _state(self) -> list[Val]:
+        loads = [load for patches in self._in_flight for patch in patches for load in patch]
+        return loads + self._products.state(self._schedule.late)
+
+    def _restore(self, values: Sequence[Val]) -> None:
+        remaining = iter(values)
+        self._in_flight = [
+            [[next(remaining) for _ in patch] for patch in patches] for patches in self._in_flight
+        ]
+        self._products.restore(self._schedule.late, list(remaining))
+
+
+def _fence() -> None:
+    """Keeps the compiler's scheduler from moving anything across."""
+    amdgpu.sched_barrier(amdgpu.sched_barrier_opt_enum.none)
+
+
+def _run(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
+
+
+def _interleave(moves: Sequence[Action], multiplies: Sequence[Action]) -> None:
+    for position, move in enumerate(moves):
+        _fence()
+        move()
+        _fence()
+        first, last = (len(multiplies) * each // len(moves) for each in (position, position + 1))
+        _run(multiplies[first:last])
+    _fence()
