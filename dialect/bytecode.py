@@ -7,6 +7,7 @@ import tempfile
 from mlir import ir
 
 from narrowfloat.dialect.definition import new_context
+from narrowfloat.dialect.diagnostics import mlir_errors
 from narrowfloat.dialect.errors import Diagnostic, SourceError
 from narrowfloat.dialect.limits import MAX_NESTING, check_text
 
@@ -16,7 +17,7 @@ _TRIAL_SECONDS = 120
 
 def load(data: bytes, context: ir.Context) -> ir.Module:
     # Weights in bytecode must lie at aligned addresses, which MLIR arranges only for a file.
-    with tempfile.NamedTemporaryFile(suffix=".mlirbc") as file:
+    with tempfile.NamedTemporaryFile(suffix=".mlirbc") as file, mlir_errors():
         file.write(data)
         file.flush()
         return ir.Module.parseFile(file.name, context)
@@ -40,15 +41,16 @@ def vet(data: bytes, name: str) -> None:
 
 def _try_loading(data: bytes) -> None:
     context = new_context()
-    context.allow_unregistered_dialects = True
-    try:
-        module = load(data, context)
-    except ir.MLIRError:
-        return
-    text = module.operation.get_asm(
-        binary=True, large_elements_limit=16, large_resource_limit=16, enable_debug_info=True
-    )
-    check_text(text, "")
+    for lenient in (False, True):  # The caller's context may know more dialects than this one.
+        context.allow_unregistered_dialects = lenient
+        try:
+            module = load(data, context)
+        except SourceError:
+            continue
+        text = module.operation.get_asm(
+            binary=True, large_elements_limit=16, large_resource_limit=16, enable_debug_info=True
+        )
+        return check_text(text, "")
 
 
 if __name__ == "__main__":

@@ -105,8 +105,7 @@ def _parse_text(text: bytes, name: str, context: ir.Context) -> ir.Module:
 def _parse_bytecode(data: bytes, name: str, context: ir.Context) -> ir.Module:
     bytecode.vet(data, name)
     try:
-        with mlir_errors():
-            return bytecode.load(data, context)
+        return bytecode.load(data, context)
     except SourceError as error:
         first = error.diagnostics[0]
         hint = _hint(first.message) or "the file may be cut off, damaged or from a newer MLIR"

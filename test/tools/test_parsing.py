@@ -164,3 +164,9 @@ def test_deep_bytecode(context):
     data = to_bytecode(ir.Module.parse(nested_regions(400), context))
     with pytest.raises(SourceError, match="nesting is past the limit"):
         parse_module(data, context=context)
+
+
+def test_bytecode_that_would_abort_the_bindings(context):
+    data = to_bytecode(parse_module(SOURCE, "a.mlir", context))
+    with pytest.raises(SourceError, match="damaged"):
+        parse_module(data.replace(b"a.mlir", b"\xff.mlir"), context=context)
