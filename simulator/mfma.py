@@ -151,7 +151,7 @@ def _accumulate(total: Array, tag: Array, c: Array, is_fp8: bool) -> Array:
         addend *= c_exponent >= top - 25
     value = products + addend * 256
     # At most 32 significant bits reach the final rounding, the rest being rounded down.
-    if np.abs(value).max() >= 2.0**32:
+    if (np.abs(value) >= 2.0**32).any():
         excess = np.maximum(np.frexp(value)[1] - 32, 0)
         value, top = np.floor(value * _power_of_two(-excess, np.float64)), top + excess
     if top.min() <= f32.min_exponent:
