@@ -1,5 +1,6 @@
 """MLIR bytecode. Its reader trusts its input, so a process of its own tries each file first."""
 
+import io
 import subprocess
 import sys
 import tempfile
@@ -13,12 +14,25 @@ from narrowfloat.dialect.limits import MAX_NESTING, check_text
 
 MAGIC = b"ML\xefR"
 _TRIAL_SECONDS = 120
+_SMALLEST_PAGE, _LARGEST_PAGE = 1 << 12, 1 << 16
+
+
+def dump(module: ir.Module) -> bytes:
+    buffer = io.BytesIO()
+    module.operation.write_bytecode(buffer)
+    return buffer.getvalue()
 
 
 def load(data: bytes, context: ir.Context) -> ir.Module:
-    # Weights in bytecode must lie at aligned addresses, which MLIR arranges only for a file.
+    """Weights in bytecode must lie at aligned addresses, so MLIR has to map it from a file.
+
+    LLVM maps only a file that is large and ends inside a page. Padding the producer's name, which
+    follows the magic number and a byte of version, makes it so.
+    """
+    padding = b" " * (_LARGEST_PAGE + (0 if len(data) % _SMALLEST_PAGE else _SMALLEST_PAGE // 2))
+    producer = len(MAGIC) + 1
     with tempfile.NamedTemporaryFile(suffix=".mlirbc") as file, mlir_errors():
-        file.write(data)
+        file.writelines([data[:producer], padding, memoryview(data)[producer:]])
         file.flush()
         return ir.Module.parseFile(file.name, context)
 

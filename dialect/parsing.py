@@ -9,16 +9,17 @@ from mlir import ir
 
 from narrowfloat.dialect import bytecode
 from narrowfloat.dialect.definition import load_dialect, new_context
-from narrowfloat.dialect.diagnostics import mlir_errors
+from narrowfloat.dialect.diagnostics import error_at, mlir_errors
 from narrowfloat.dialect.errors import ArgumentError, Diagnostic, SourceError
 from narrowfloat.dialect.limits import (
     MAX_BYTES,
+    MAX_NESTING,
     check_size,
     check_text,
     open_brackets,
     skeleton_of,
 )
-from narrowfloat.dialect.traversal import nested_ops
+from narrowfloat.dialect.traversal import child_ops, nested_ops
 
 _UNNAMED = "-"
 """MLIR's name for a buffer in memory. The bindings cannot give it another."""
@@ -77,6 +78,17 @@ def parse_module(
     if isinstance(source, bytes) and source.startswith(bytecode.MAGIC):
         return _parse_bytecode(source, name, context)
     return _parse_text(decode(source).encode(errors="replace"), name, context)
+
+
+def copy_module(module: ir.Module, context: ir.Context) -> ir.Module:
+    """A verified copy in `context`. Bytecode that was just written needs no vetting."""
+    level = [module.operation]
+    for _ in range(MAX_NESTING + 1):
+        level = [inner for op in level for inner in child_ops(op)]
+    if level:
+        raise error_at(level[0].location, f"regions are nested past the limit of {MAX_NESTING}")
+    load_dialect(context)
+    return bytecode.load(bytecode.dump(module), context)
 
 
 def decode(source: str | bytes) -> str:

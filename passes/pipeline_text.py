@@ -14,7 +14,7 @@ from mlir.passmanager import PassManager
 
 from narrowfloat.dialect.diagnostics import mlir_errors
 from narrowfloat.dialect.errors import ArgumentError, unknown_choice
-from narrowfloat.dialect.traversal import block_ops
+from narrowfloat.dialect.traversal import child_ops
 from narrowfloat.passes.base import Pass
 
 MAX_PIPELINE_NESTING = 32
@@ -48,7 +48,7 @@ class Step:
     def roots(self, module: ir.Operation) -> list[ir.Operation]:
         found = [module]
         for anchor in self.anchors:
-            found = [op for outer in found for op in _children(outer) if _matches(op, anchor)]
+            found = [op for outer in found for op in child_ops(outer) if _matches(op, anchor)]
         return found
 
 
@@ -208,10 +208,6 @@ def _value(option: str, kind: type, text: str | None) -> Any:
     if kind is int and not re.fullmatch(r"-?[0-9]{1,18}", text):
         raise ArgumentError(f"{option} is an integer, not {text!r}")
     return kind(text)
-
-
-def _children(op: ir.Operation) -> list[ir.Operation]:
-    return [child for region in op.regions for block in region for child in block_ops(block)]
 
 
 def _matches(op: ir.Operation, anchor: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import narrowfloat as nf
 from narrowfloat.dialect.errors import ArgumentError, NarrowError, unknown_choice
 from narrowfloat.lowering.targets import GpuTarget, parse_target
-from narrowfloat.runtime.signature import Parameter, Signature
+from narrowfloat.runtime.signature import Parameter, Signature, read_signatures
 from narrowfloat.tools.arguments import Array, make_arguments, values_of
 from narrowfloat.tools.array_files import npy_bytes
 from narrowfloat.tools.narrow_compile import compile_file
@@ -20,7 +20,7 @@ from narrowfloat.tools.sources import Sources
 def execute(options: Namespace, sources: Sources) -> int:
     _check_request(options)
     module, program = compile_file(options, sources)
-    signature = _entry(program, options.entry)
+    signature = _entry(read_signatures(module), options.entry)
     _check_output_count(signature, len(options.output))
     arguments = make_arguments(module, signature, options)
     actual = [a.copy() if p.written else a for a, p in zip(arguments, signature.arguments)]
@@ -42,9 +42,12 @@ def execute(options: Namespace, sources: Sources) -> int:
     if options.check:
         from narrowfloat.simulator.comparison import compare
 
-        comparison = compare(module, signature.name, arguments, results, actual_arguments=actual)
-        print(f"check: {comparison}", file=log, flush=True)
-        if not comparison.ok:
+        comparisons = compare(module, signature.name, arguments, results, actual_arguments=actual)
+        for line in list(map(str, comparisons)) or [
+            "the function has no result and writes nothing"
+        ]:
+            print(f"check: {line}", file=log, flush=True)
+        if not all(comparison.ok for comparison in comparisons):
             raise NarrowError(f"@{signature.name} does not match its unlowered evaluation")
     write_outputs([(path, npy_bytes(each[2])) for path, each in zip(options.output, produced)])
     return 0
@@ -62,18 +65,16 @@ def _check_request(options: Namespace) -> None:
             raise ArgumentError(f"--{flag} needs --simulate")
 
 
-def _entry(program: nf.Program, name: str | None) -> Signature:
-    signatures = program.signatures
-    if name is None:
-        if len(signatures) == 1:
-            return next(iter(signatures.values()))
-        if not signatures:
-            raise ArgumentError("the input has no public function to run")
-        raise ArgumentError(f"choose a function with --entry: {', '.join(signatures)}")
-    for spelling in (name, name.removeprefix("@")):
-        if spelling in signatures:
-            return signatures[spelling]
-    raise unknown_choice("entry", name, signatures)
+def _entry(functions: dict[str, Signature | ArgumentError], name: str | None) -> Signature:
+    if not functions:
+        raise ArgumentError("the input has no public function to run")
+    if name is None and len(functions) > 1:
+        raise ArgumentError(f"choose a function with --entry: {', '.join(functions)}")
+    name = next(iter(functions)) if name is None else name
+    found = functions.get(name) or functions.get(name.removeprefix("@"))
+    if not isinstance(found, Signature):
+        raise found or unknown_choice("entry", name, functions)
+    return found
 
 
 def _check_output_count(signature: Signature, count: int) -> None:

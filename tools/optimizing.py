@@ -1,6 +1,5 @@
 """The work of `narrow-opt`: parse, run the steps, print."""
 
-import io
 import re
 import sys
 import time
@@ -17,8 +16,10 @@ from narrowfloat.dialect.definition import irdl_module, new_context
 from narrowfloat.dialect.diagnostics import from_mlir, reporting
 from narrowfloat.dialect.errors import ArgumentError, Diagnostic, SourceError
 from narrowfloat.dialect.parsing import decode, parse_module
+from narrowfloat.passes.pipeline import Lower
 from narrowfloat.passes.pipeline_text import Step, parse_flag, parse_pipeline
 from narrowfloat.passes.registry import PASSES
+from narrowfloat.passes.verify import Verify
 from narrowfloat.tools.expectations import mismatches
 from narrowfloat.tools.outputs import write_outputs
 from narrowfloat.tools.sources import Sources
@@ -74,7 +75,7 @@ def _steps(options: Namespace) -> list[Step]:
 
 def _stages(step: Step) -> list[Step]:
     """The whole lowering as its single passes, so that each is printed and timed."""
-    if step.anchors or not hasattr(step.action, "stages"):
+    if step.anchors or not isinstance(step.action, Lower):
         return [step]
     return [replace(step, name=stage.name, action=stage) for stage in step.action.stages()]
 
@@ -107,7 +108,7 @@ class _Runner:
     def _transform(self, source: str | bytes, name: str) -> bytes:
         with self._timed("Parser"):
             module = parse_module(source, name, ir.Context.current)
-            PASSES["narrow-verify"]().run(module.operation)
+            Verify().run(module.operation)
         for step in self._steps:
             if self._options.mlir_print_ir_before_all:
                 self._dump("Before", step, module)
@@ -116,11 +117,9 @@ class _Runner:
             if self._options.mlir_print_ir_after_all:
                 self._dump("After", step, module)
         with self._timed("Output"):
-            if not self._options.emit_bytecode:
-                return self._text(module.operation).encode() + b"\n"
-            buffer = io.BytesIO()
-            module.operation.write_bytecode(buffer)
-            return buffer.getvalue()
+            if self._options.emit_bytecode:
+                return bytecode.dump(module)
+            return self._text(module.operation).encode() + b"\n"
 
     def _dump(self, when: str, step: Step, module: ir.Module) -> None:
         for root in step.roots(module.operation):

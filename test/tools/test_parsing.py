@@ -1,12 +1,10 @@
-import io
-
 import pytest
 from mlir import ir
 
-from narrowfloat.dialect import limits
+from narrowfloat.dialect import bytecode, limits
 from narrowfloat.dialect.definition import new_context
 from narrowfloat.dialect.errors import NarrowError, SourceError
-from narrowfloat.dialect.parsing import parse_module, read_module
+from narrowfloat.dialect.parsing import copy_module, parse_module, read_module
 from narrowfloat.dialect.traversal import nested_ops
 
 SOURCE = """// Größe
@@ -28,12 +26,6 @@ def with_attribute(text):
 
 def nested_regions(depth):
     return "func.func @f(%c: i1) {\n" + "scf.if %c {\n" * depth + "}\n" * depth + "return }"
-
-
-def to_bytecode(module):
-    buffer = io.BytesIO()
-    module.operation.write_bytecode(buffer)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -151,22 +143,39 @@ def test_bytecode_keeps_our_types_and_aligned_weights(context):
         attributes {weights = dense_resource<w> : tensor<4xi8>}
     {-# dialect_resources: {builtin: {w: "0x4000000001020304"}} #-}"""
     module = parse_module(source, context=context)
-    assert str(parse_module(to_bytecode(module))) == str(module)
+    assert str(parse_module(bytecode.dump(module))) == str(module)
+    # One of these files is a whole number of pages long.
+    for count in range(3800, 4100):
+        weights = "0x40000000" + "00" * count
+        source = f"""module attributes {{a.b = dense_resource<w> : tensor<{count}xi8>}} {{}}
+        {{-# dialect_resources: {{builtin: {{w: "{weights}"}}}} #-}}"""
+        assert weights in str(copy_module(ir.Module.parse(source, context), context))
 
 
 def test_cut_off_bytecode(context):
-    data = to_bytecode(parse_module(SOURCE, context=context))
+    data = bytecode.dump(parse_module(SOURCE, context=context))
     with pytest.raises(SourceError, match=r"cannot read this MLIR bytecode.*cut off"):
         parse_module(data[:-9], context=context)
 
 
 def test_deep_bytecode(context):
-    data = to_bytecode(ir.Module.parse(nested_regions(400), context))
+    data = bytecode.dump(ir.Module.parse(nested_regions(400), context))
     with pytest.raises(SourceError, match="nesting is past the limit"):
         parse_module(data, context=context)
 
 
 def test_bytecode_that_would_abort_the_bindings(context):
-    data = to_bytecode(parse_module(SOURCE, "a.mlir", context))
+    data = bytecode.dump(parse_module(SOURCE, "a.mlir", context))
     with pytest.raises(SourceError, match="damaged"):
         parse_module(data.replace(b"a.mlir", b"\xff.mlir"), context=context)
+
+
+def test_a_copy_keeps_locations_and_the_limit_on_nesting(context):
+    module = parse_module(SOURCE, "a.mlir")
+    copy = copy_module(module, context)
+    assert copy.context is context
+    assert copy.operation.get_asm(enable_debug_info=True) == module.operation.get_asm(
+        enable_debug_info=True
+    )
+    with pytest.raises(SourceError, match="limit"):
+        copy_module(ir.Module.parse(nested_regions(400), context), context)
