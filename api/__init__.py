@@ -1,1 +1,67 @@
-"""narrowfloat."""
+"""FNUZ fp8 and bf16 programs, from MLIR to AMD GPU and CPU machine code."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from narrowfloat import builder
+    from narrowfloat.casting import cast, ocp_to_fnuz
+    from narrowfloat.dialect.errors import NarrowError
+    from narrowfloat.dialect.formats import (
+        FloatFormat,
+        bf16,
+        f8E4M3FN,
+        f8E4M3FNUZ,
+        f8E5M2,
+        f8E5M2FNUZ,
+    )
+    from narrowfloat.embedding import lower
+    from narrowfloat.multiplying import matmul
+    from narrowfloat.program import Program, compile
+
+# Names load on first use, so that the commands can answer --help without NumPy or MLIR.
+_HOMES = {
+    "FloatFormat": "dialect.formats",
+    "NarrowError": "dialect.errors",
+    "Program": "program",
+    "bf16": "dialect.formats",
+    "cast": "casting",
+    "compile": "program",
+    "f8E4M3FN": "dialect.formats",
+    "f8E4M3FNUZ": "dialect.formats",
+    "f8E5M2": "dialect.formats",
+    "f8E5M2FNUZ": "dialect.formats",
+    "lower": "embedding",
+    "matmul": "multiplying",
+    "ocp_to_fnuz": "casting",
+}
+
+__all__ = [
+    "FloatFormat",
+    "NarrowError",
+    "Program",
+    "bf16",
+    "builder",
+    "cast",
+    "compile",
+    "f8E4M3FN",
+    "f8E4M3FNUZ",
+    "f8E5M2",
+    "f8E5M2FNUZ",
+    "lower",
+    "matmul",
+    "ocp_to_fnuz",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "builder":
+            return import_module(f"{__name__}.builder")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from narrowfloat.dialect.errors import ArgumentError, unknown_choice
-from narrowfloat.dialect.formats import FloatFormat
+from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat
 
 
 class Rounding(StrEnum):
@@ -31,7 +31,7 @@ class Overflow(StrEnum):
 Mode = TypeVar("Mode", Rounding, Overflow)
 
 
-def parse_mode(kind: type[Mode], name: object) -> Mode:
+def _parse_mode(kind: type[Mode], name: object) -> Mode:
     try:
         return kind(str(name))
     except ValueError:
@@ -60,8 +60,28 @@ class IntegerFormat:
             return np.dtype(bool)
         return np.dtype(f"{'i' if self.signed else 'u'}{self.width // 8}")
 
+    array_dtype = dtype
+
 
 Number = FloatFormat | IntegerFormat
+
+
+def number_format(given: Any) -> Number:
+    """The format that a `FloatFormat` or a NumPy dtype stands for."""
+    if isinstance(given, FloatFormat):
+        return given
+    try:
+        dtype = np.dtype(object if given is None else given)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype in BY_DTYPE:
+        return BY_DTYPE[dtype]
+    if dtype.kind in "iub" and dtype.isnative:
+        return IntegerFormat(1 if dtype.kind == "b" else dtype.itemsize * 8, dtype.kind == "i")
+    raise ArgumentError(
+        f"{given!r} is neither a FloatFormat nor the dtype of an integer or of "
+        f"{', '.join(map(str, BY_DTYPE))}"
+    )
 
 
 @dataclass(frozen=True)
@@ -95,6 +115,8 @@ class Conversion:
                 raise ArgumentError(
                     f"a cast to {self.result} takes neither a limit nor stochastic rounding"
                 )
+        elif self.source.width == self.result.width == 64 and self._rounds_integers_oddly:
+            raise ArgumentError(f"{self} can only round to nearest even, not {self.rounding}")
         elif self.limit is not None:
             least, most = self.result.smallest_subnormal, self.result.max
             if math.isnan(self.limit) or not least <= self.limit <= most:
@@ -104,6 +126,11 @@ class Conversion:
                 )
             if self.overflow is Overflow.DEFAULT:
                 object.__setattr__(self, "overflow", Overflow.SATURATE)
+
+    @property
+    def _rounds_integers_oddly(self) -> bool:
+        is_nearest = self.rounding is Rounding.TO_NEAREST_EVEN
+        return isinstance(self.source, IntegerFormat) and not is_nearest
 
     def __str__(self) -> str:
         return f"{self.source} -> {self.result}"
@@ -123,3 +150,15 @@ class Conversion:
     def is_plain(self) -> bool:
         """Whether this is what `arith.truncf` with no mode does."""
         return self.rounding is Rounding.TO_NEAREST_EVEN and self.overflow is Overflow.DEFAULT
+
+
+def make_conversion(
+    source: Number, result: Number, rounding: object, overflow: object, limit: Any
+) -> Conversion:
+    """From options as users give them."""
+    try:
+        limit = None if limit is None else limit.__float__()
+    except (AttributeError, TypeError, OverflowError):
+        raise ArgumentError(f"limit must be a number, not {limit!r}") from None
+    modes = _parse_mode(Rounding, rounding), _parse_mode(Overflow, overflow)
+    return Conversion(source, result, *modes, limit)

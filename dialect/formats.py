@@ -74,6 +74,11 @@ class FloatFormat:
         return 1 + self.exponent_bits + self.mantissa_bits
 
     @property
+    def is_narrow(self) -> bool:
+        """True for all but f32 and f64."""
+        return self.width <= MAX_WIDTH
+
+    @property
     def storage_bits(self) -> int:
         """Width of the unsigned integer that holds a code, in its low bits."""
         return max(8, 1 << (self.width - 1).bit_length())
@@ -134,6 +139,16 @@ class FloatFormat:
     @property
     def code_dtype(self) -> np.dtype[Any]:
         return np.dtype(f"u{self.storage_bits // 8}")
+
+    @property
+    def array_dtype(self) -> np.dtype[Any]:
+        """The dtype in which its values travel."""
+        return self.code_dtype if self.dtype is None else self.dtype
+
+    @property
+    def needs_codes(self) -> bool:
+        """Whether memrefs and vectors must hold it as integers."""
+        return self.dtype is None or self.width < 8
 
     def holds(self, other: "FloatFormat") -> bool:
         """Whether every value of `other`, special or not, is a value of this format."""

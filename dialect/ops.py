@@ -11,11 +11,16 @@ from narrowfloat.dialect.conversion import (
     Number,
     Overflow,
     Rounding,
-    parse_mode,
+    make_conversion,
 )
-from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import FloatFormat
-from narrowfloat.dialect.types import element_type, format_of, mlir_type, with_element
+from narrowfloat.dialect.traversal import defining_op
+from narrowfloat.dialect.types import element_type, format_of, mlir_type, number_of, with_element
+
+ARITH_CASTS = frozenset(
+    f"arith.{name}" for name in ("extf", "truncf", "sitofp", "uitofp", "fptosi", "fptoui")
+)
+CASTS = ARITH_CASTS | {"narrow.convert"}
 
 _SEGMENTS = "operandSegmentSizes"
 
@@ -32,26 +37,51 @@ def read_conversion(op: ir.Operation) -> Conversion:
     attributes = op.attributes
 
     def side(attribute: str, type: ir.Type) -> Number:
-        if format := stored_format(op, attribute, type):
-            return format
-        element = element_type(type)
-        if not isinstance(element, ir.IntegerType) or not element.is_signless:
-            raise ArgumentError(f"cannot cast {element}: it is no known float or signless integer")
-        if element.width > 64:
-            raise ArgumentError(f"cannot cast {element}: the limit is 64 bits")
-        return IntegerFormat(element.width, "unsigned" not in attributes)
+        return stored_format(op, attribute, type) or number_of(type, "unsigned" not in attributes)
 
     def setting(name: str, default: str | None) -> str | None:
         return attributes[name].value if name in attributes else default
 
-    limit = setting("limit", None)
-    return Conversion(
+    return make_conversion(
         side("source_format", op.operands[0].type),
         side("result_format", op.results[0].type),
-        parse_mode(Rounding, setting("rounding", Rounding.TO_NEAREST_EVEN)),
-        parse_mode(Overflow, setting("overflow", Overflow.DEFAULT)),
-        None if limit is None else float(limit),
+        setting("rounding", Rounding.TO_NEAREST_EVEN),
+        setting("overflow", Overflow.DEFAULT),
+        setting("limit", None),
     )
+
+
+def conversion_of(op: ir.Operation) -> Conversion | None:
+    """What `op` does, if it is a cast whose rounding is ours to get right.
+
+    That leaves to LLVM the plain casts among f32, f64 and integers.
+    """
+    if op.name == "narrow.convert":
+        return read_conversion(op)
+    if op.name not in ARITH_CASTS:
+        return None
+    sides: list[Number] = []
+    for type in (element_type(op.operands[0].type), element_type(op.result.type)):
+        if format := format_of(type):
+            sides.append(format)
+        elif isinstance(type, ir.IntegerType) and type.width <= 64:
+            sides.append(IntegerFormat(type.width, "si" in op.name))
+        else:
+            return None
+    names_mode = "roundingmode" in op.attributes
+    if not names_mode and not any(isinstance(s, FloatFormat) and s.is_narrow for s in sides):
+        return None
+    rounding = Rounding.TOWARD_ZERO if "fpto" in op.name else Rounding.TO_NEAREST_EVEN
+    if names_mode:
+        rounding = list(Rounding)[op.attributes["roundingmode"].value]
+    return Conversion(sides[0], sides[1], rounding)
+
+
+def before_widening(value: ir.Value) -> ir.Value:
+    """What `value` was before the exact casts that made it, if any did."""
+    while (op := defining_op(value)) and (cast := conversion_of(op)) and cast.is_exact:
+        value = op.operands[0]
+    return value
 
 
 def build_convert(

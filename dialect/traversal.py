@@ -18,8 +18,25 @@ def nested_ops(root: ir.Operation, names: Container[str] | None = None) -> list[
     return found
 
 
+def defined_values(op: ir.Operation) -> list[ir.Value]:
+    """The results of `op` and the arguments of its blocks."""
+    blocks = (block for region in op.regions for block in region.blocks)
+    return [*op.results, *(argument for block in blocks for argument in block.arguments)]
+
+
+def operands_under(op: ir.Operation) -> list[ir.Value]:
+    """The operands of `op` and of the ops in its regions."""
+    ops = nested_ops(op) if len(op.regions) else [op]
+    return [operand for inner in ops for operand in inner.operands]
+
+
 def block_ops(block: ir.Block) -> list[ir.Operation]:
     return [op.operation for op in block.operations]
+
+
+def child_ops(op: ir.Operation) -> list[ir.Operation]:
+    """The ops directly in `op`'s regions."""
+    return [child for region in op.regions for block in region for child in block_ops(block)]
 
 
 def ancestors(op: ir.Operation) -> Iterator[ir.Operation]:
@@ -45,3 +62,8 @@ def is_used(value: ir.Value) -> bool:
 def in_kernel(op: ir.Operation) -> bool:
     """Whether `op` is GPU code rather than host code."""
     return any(outer.name in ("gpu.launch", "gpu.module") for outer in ancestors(op))
+
+
+def is_public(function: ir.Operation) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"

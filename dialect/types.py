@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from narrowfloat.dialect.conversion import IntegerFormat
+from narrowfloat.dialect.conversion import IntegerFormat, Number
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import BUILTIN, FloatFormat
 
@@ -30,6 +30,14 @@ def mlir_type(format: FloatFormat) -> ir.Type:
 def element_type(type: ir.Type) -> ir.Type:
     """The type of one element of a shaped type; any other type is its own element."""
     return type.element_type if isinstance(type, ir.ShapedType) else type
+
+
+def shape_of(value: ir.Value) -> list[int | None]:
+    """A tensor's or memref's sizes, None where dynamic. Anything else has rank 0."""
+    type = value.type
+    if not isinstance(type, ir.RankedTensorType | ir.MemRefType):
+        return []
+    return [None if ir.ShapedType.is_dynamic_size(size) else size for size in type.shape]
 
 
 def with_element(type: ir.Type, element: ir.Type) -> ir.Type:
@@ -62,11 +70,23 @@ def _unescape(escape: re.Match[bytes]) -> bytes:
     return b"\\" if escape[1] == b"\\" else bytes.fromhex(escape[1].decode())
 
 
+def number_of(type: ir.Type, signed: bool) -> Number:
+    """What a cast takes `type`'s elements to be."""
+    element = element_type(type)
+    if format := format_of(element):
+        return format
+    if not isinstance(element, ir.IntegerType) or not element.is_signless or element.width > 64:
+        raise ArgumentError(
+            f"cannot cast {element}: it is no known float, nor a signless integer of up to 64 bits"
+        )
+    return IntegerFormat(element.width, signed)
+
+
 def dtype_of(type: ir.Type) -> np.dtype[Any]:
     """The dtype in which `type`'s elements travel. Signless integers count as signed."""
     element = element_type(type)
     if format := format_of(element):
-        return format.code_dtype if format.dtype is None else format.dtype
+        return format.array_dtype
     if isinstance(element, ir.IndexType):
         return np.dtype(np.int64)
     if isinstance(element, ir.IntegerType) and element.width in (1, 8, 16, 32, 64):

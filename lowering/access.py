@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import memref, vector
 
+from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.lowering.generic import dimensions, dynamic_sizes, static_shape
 from narrowfloat.lowering.values import (
     Index,
@@ -57,7 +58,16 @@ class View:
 
 
 def is_row_major(type: ir.MemRefType) -> bool:
-    return isinstance(type.layout, ir.AffineMapAttr) and type.affine_map.is_permutation
+    identity = ir.AffineMap.get_identity(type.rank, context=type.context)
+    return isinstance(type.layout, ir.AffineMapAttr) and type.affine_map == identity
+
+
+def strides_of(type: ir.MemRefType) -> tuple[list[int], int]:
+    """The static strides and offset, with MLIR's marker where they are dynamic."""
+    try:
+        return type.get_strides_and_offset()
+    except RuntimeError:
+        raise ArgumentError(f"has a {type}, whose layout is not strided") from None
 
 
 def flatten(value: ir.Value) -> View:
@@ -69,9 +79,9 @@ def flatten(value: ir.Value) -> View:
         extent = product(sizes)
     else:
         metadata = memref.ExtractStridedMetadataOp(value)
-        static_strides, static_offset = value.type.get_strides_and_offset()
+        static_strides, static_offset = strides_of(value.type)
         offset, *strides = (
-            Val(dynamic) if ir.ShapedType.is_dynamic_stride_or_offset(static) else static
+            Val(dynamic) if value.type.is_dynamic_stride_or_offset(static) else static
             for static, dynamic in zip(
                 [static_offset, *static_strides], [metadata.offset, *metadata.strides]
             )

@@ -10,6 +10,7 @@ from mlir.dialects import vector
 from narrowfloat.dialect.traversal import defining_op, users
 from narrowfloat.dialect.types import format_of, with_element
 from narrowfloat.lowering.access import Lanes, flatten
+from narrowfloat.lowering.generic import is_elementwise
 from narrowfloat.lowering.rewriting import copy_op, rebuild
 from narrowfloat.lowering.values import Val, constant, emit, index
 from narrowfloat.lowering.vectors import vector_of
@@ -28,10 +29,6 @@ _NEUTRAL: dict[str, float | None] = {
         *("maxsi", "minsi", "maxui", "minui", "andi", "ori"),
     )
 )
-
-
-def is_elementwise(op: ir.Operation) -> bool:
-    return op.name.startswith(("arith.", "math.")) or op.name == "narrow.convert"
 
 
 @dataclass(frozen=True)
@@ -106,7 +103,7 @@ class Body:
             return None
         if len(chain) == 1 and names[0] in _NEUTRAL:
             format = format_of(result.type)
-            rounds = format is not None and format.width < 32 and _NEUTRAL[names[0]] is not None
+            rounds = format is not None and format.is_narrow and _NEUTRAL[names[0]] is not None
             return None if rounds else Combiner(chain[0], None, None)
         if names[::2] == ["narrow.convert"] * 2 and _NEUTRAL.get(names[1], 0) is None:
             is_plain = "rounding" not in chain[2].attributes

@@ -1,13 +1,14 @@
 """Reading and building `linalg.generic` ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from mlir import ir
+from mlir.dialects import memref
 
-from narrowfloat.dialect.traversal import block_ops, is_used
-from narrowfloat.dialect.types import element_type
+from narrowfloat.dialect.traversal import block_ops, is_used, operands_under
+from narrowfloat.dialect.types import element_type, shape_of
 from narrowfloat.lowering.values import Index, Val, emit, index, integer
 
 Indices = tuple[ir.AffineExpr, ...]
@@ -33,6 +34,11 @@ class Operand:
         position = tuple(map(ir.AffineDimExpr.get, loops))
         return Operand(self.value, substitute(self.indices, position, max(loops, default=0) + 1))
 
+    @property
+    def walked(self) -> set[int]:
+        """The loops that its indices depend on."""
+        return set().union(*map(loops_in, self.indices))
+
     @cached_property
     def loops(self) -> list[int | None]:
         """For each dimension, the loop that is its index; None for any other expression."""
@@ -57,6 +63,15 @@ def substitute(indices: Indices, position: Indices, loop_count: int) -> Indices:
     """`indices` with each loop replaced by its entry in `position`."""
     mapping = ir.AffineMap.get(loop_count, 0, list(position))
     return tuple(expression.compose(mapping).maybe_downcast() for expression in indices)
+
+
+def is_elementwise(op: ir.Operation) -> bool:
+    return op.name.startswith(("arith.", "math.")) or op.name == "narrow.convert"
+
+
+def is_pure(op: ir.Operation) -> bool:
+    """For an op in a generic's body."""
+    return is_elementwise(op) or op.name in ("linalg.index", "tensor.extract", "narrow.product_sum")
 
 
 class Generic:
@@ -88,6 +103,23 @@ class Generic:
         """The op that marks a recognised contraction."""
         return next((op for op in self.body if op.name == "narrow.product_sum"), None)
 
+    @cached_property
+    def is_map(self) -> bool:
+        """Whether it makes one tensor, each element once: an elementwise op or a contraction."""
+        parallel = [loop for loop, reduces in enumerate(self.reductions) if not reduces]
+        loops = self.outputs[0].loops if self.on_tensors and len(self.outputs) == 1 else [None]
+        is_sum_free = not any(self.reductions) or self.product_sum is not None
+        return is_sum_free and len(loops) == len(parallel) and set(loops) == set(parallel)
+
+    def live_ops(self, roots: Sequence[ir.Value], effects: bool = True) -> list[ir.Operation]:
+        """The body's ops that `roots` depend on, and with `effects` those that may have any."""
+        needed, live = set(roots), []
+        for op in reversed(self.body):
+            if not needed.isdisjoint(op.results) or (effects and not is_pure(op)):
+                live.append(op)
+                needed.update(operands_under(op))
+        return live[::-1]
+
     def reads_output(self, position: int) -> bool:
         return is_used(self.arguments[len(self.inputs) + position])
 
@@ -108,14 +140,6 @@ class Generic:
         return dimension(operand.value, operand.loops.index(loop))
 
 
-def shape_of(value: ir.Value) -> list[int | None]:
-    """A tensor's or memref's sizes, None where dynamic. Anything else has rank 0."""
-    type = value.type
-    if not isinstance(type, ir.RankedTensorType | ir.MemRefType):
-        return []
-    return [None if ir.ShapedType.is_dynamic_size(size) else size for size in type.shape]
-
-
 def dimension(value: ir.Value, position: int) -> Index:
     if (size := shape_of(value)[position]) is not None:
         return size
@@ -133,6 +157,12 @@ def static_shape(sizes: Sequence[Index]) -> list[int]:
 
 def dynamic_sizes(sizes: Sequence[Index]) -> list[Val]:
     return [size for size in sizes if not isinstance(size, int)]
+
+
+def mixed_values(static: Iterable[int], dynamic: Iterable[ir.Value]) -> list[Index]:
+    """Puts an op's dynamic operands where its list of static numbers leaves room for them."""
+    remaining = iter(dynamic)
+    return [Val(next(remaining)) if ir.ShapedType.is_dynamic_size(n) else n for n in static]
 
 
 def empty(sizes: Sequence[Index], element: ir.Type) -> Val:
@@ -212,6 +242,27 @@ def build_map(
     output = Operand.whole(empty(sizes, element))
     reductions = [False] * len(sizes)
     return build_generic(inputs, [output], reductions, lambda *values: [compute(*values[:-1])])[0]
+
+
+def build_loop_map(
+    generic: Generic,
+    inputs: Sequence[Operand],
+    element: ir.Type,
+    compute: Callable[..., ir.Value],
+    loops: Sequence[int],
+) -> Operand:
+    """Computes, ahead of `generic`, an operand for it that spans `loops`. Inputs are indexed by
+    its loops too. On memrefs the result is a new allocation, which the caller frees."""
+    sizes = [generic.size(loop) for loop in loops]
+    numbers = [loops.index(loop) if loop in loops else 0 for loop in range(len(generic.reductions))]
+    inputs = [operand.renumbered(numbers) for operand in inputs]
+    if generic.on_tensors:
+        return Operand.over(build_map(inputs, sizes, element, compute), loops)
+    type = ir.MemRefType.get(static_shape(sizes), element)
+    buffer = memref.AllocOp(type, dynamic_sizes(sizes), []).result
+    outputs, reductions = [Operand.whole(buffer)], [False] * len(loops)
+    build_generic(inputs, outputs, reductions, lambda *values: [compute(*values[:-1])])
+    return Operand.over(buffer, loops)
 
 
 def build_copy(source: Operand, destination: Operand) -> None:

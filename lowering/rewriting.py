@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 from mlir import ir
 
@@ -38,9 +39,27 @@ def apply_rules(root: ir.Operation, rules: Mapping[str, Rule]) -> None:
             replace(op, values)
 
 
-def attributes_of(op: ir.Operation) -> dict[str, ir.Attribute]:
-    attributes = op.attributes
+def _entries(attributes: ir.OpAttributeMap | ir.DictAttr) -> dict[str, ir.Attribute]:
     return {named.name: named.attr for named in map(attributes.__getitem__, range(len(attributes)))}
+
+
+def attributes_of(op: ir.Operation) -> dict[str, ir.Attribute]:
+    return _entries(op.attributes)
+
+
+def mark_parameter(
+    function: ir.Operation,
+    kind: Literal["arg", "res"],
+    position: int,
+    name: str,
+    value: ir.Attribute,
+) -> None:
+    """Sets an attribute on one of a function's arguments or results."""
+    type, key = function.attributes["function_type"].value, f"{kind}_attrs"
+    blank = [ir.DictAttr.get({})] * len(type.inputs if kind == "arg" else type.results)
+    marks = list(function.attributes[key]) if key in function.attributes else blank
+    marks[position] = ir.DictAttr.get(_entries(marks[position]) | {name: value})
+    function.attributes[key] = ir.ArrayAttr.get(marks)
 
 
 def rebuild(

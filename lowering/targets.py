@@ -147,6 +147,13 @@ def host() -> CpuTarget:
     )
 
 
+def missing_on_host(target: CpuTarget) -> str:
+    """What this machine lacks to run `target`'s code; empty if nothing."""
+    if target.is_x86 != host().is_x86:
+        return f"the {target.triple.partition('-')[0]} instruction set"
+    return ", ".join(sorted(target.features - host().features))
+
+
 def _cache_bytes(position: int) -> int | None:
     """The size of one of this CPU's caches, where Linux tells it."""
     path = f"/sys/devices/system/cpu/cpu0/cache/index{position}/size"

@@ -9,9 +9,8 @@ from mlir.dialects import memref
 from narrowfloat.dialect.diagnostics import remark
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.traversal import in_kernel, nested_ops
-from narrowfloat.lowering.access import allocate
 from narrowfloat.lowering.contraction import read_contraction
-from narrowfloat.lowering.generic import Generic, Operand, build_copy, loops_in
+from narrowfloat.lowering.generic import Generic, build_loop_map
 from narrowfloat.lowering.nest import LoopNest, read_nest
 from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.targets import GpuTarget
@@ -21,15 +20,18 @@ from narrowfloat.passes.fuse import Fuse
 from narrowfloat.passes.recognize import RecognizeContractions
 from narrowfloat.passes.to_linalg import ToLinalg
 
-THREADS_HELP = "CPU: the most threads to use; unset, as many as the process's affinity allows"
-TILE_HELP = "GPU: the matmul's workgroup tile, MxNxK; unset, chosen from the problem"
+
+def tile_option() -> str | None:
+    return option(None, "GPU: the matmul's workgroup tile, MxNxK; unset, chosen from the problem")
 
 
 @dataclass(frozen=True)
 class KernelPass(TargetPass):
     needs_module = True
 
-    threads: int | None = option(None, THREADS_HELP)
+    threads: int | None = option(
+        None, "CPU: the most threads to use; unset, all that affinity allows"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,7 +59,7 @@ class LowerMatmul(KernelPass):
 
     name = "narrow-lower-matmul"
 
-    tile: str | None = option(None, TILE_HELP)
+    tile: str | None = tile_option()
 
     def apply(self, root: ir.Operation) -> None:
         self.prepare(root)
@@ -94,16 +96,15 @@ def _make_reductions_adjacent(op: ir.Operation, product_sum: ir.Operation) -> li
     loop_count = len(generic.reductions)
     for position in {generic.arguments.index(factor) for factor in list(product_sum.operands)[:2]}:
         operand = generic.inputs[position]
-        walked = set().union(*map(loops_in, operand.indices))
-        loops = [loop for loop in range(loop_count) if loop in walked or generic.reductions[loop]]
+        loops = [
+            loop for loop in range(loop_count) if loop in operand.walked or generic.reductions[loop]
+        ]
         loops.sort(key=generic.reductions.__getitem__)
-        copy = allocate([generic.size(loop) for loop in loops], operand.value.type.element_type)
-        renumbering = [loops.index(loop) if loop in loops else 0 for loop in range(loop_count)]
-        build_copy(operand.renumbered(renumbering), Operand.whole(copy))
-        op.operands[position] = copy
-        indices = list(Operand.over(copy, loops).indices)
-        maps[position] = ir.AffineMapAttr.get(ir.AffineMap.get(loop_count, 0, indices))
-        copies.append(copy)
+        element = operand.value.type.element_type
+        copy = build_loop_map(generic, [operand], element, lambda value: value, loops)
+        op.operands[position] = copy.value
+        maps[position] = ir.AffineMapAttr.get(ir.AffineMap.get(loop_count, 0, list(copy.indices)))
+        copies.append(copy.value)
     op.attributes["indexing_maps"] = ir.ArrayAttr.get(maps)
     return copies
 

@@ -1,6 +1,8 @@
 """From MLIR's LLVM dialect to assembly and object code, through llvmlite."""
 
+import os
 import threading
+import weakref
 from functools import cache, cached_property
 
 from llvmlite import binding
@@ -11,11 +13,14 @@ from narrowfloat.lowering.targets import GpuTarget, Target
 
 # llvmlite's objects are not safe to use from two threads at once.
 LLVM_LOCK = threading.RLock()
+os.register_at_fork(
+    before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release
+)
 
 
 def translate(module: ir.Operation) -> str:
     """`module` must be wholly in the LLVM dialect: anything else aborts the process."""
-    return llvm.translate_module_to_llvmir(module)
+    return llvm.translate_module_to_llvmir(module.operation)
 
 
 @cache
@@ -42,6 +47,8 @@ class MachineCode:
     def _optimized(self) -> binding.ModuleRef:
         machine = target_machine(self._target)
         module = binding.parse_assembly(self._source, context=binding.create_context())
+        # Collected in a cycle, the context could be freed before its module, which then crashes.
+        weakref.finalize(self, module.close)
         module.triple = self._target.triple
         module.data_layout = str(machine.target_data)
         tuning = binding.create_pipeline_tuning_options(speed_level=2)

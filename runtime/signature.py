@@ -1,11 +1,16 @@
 """What a compiled function takes and returns, as its source declared it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+from mlir import ir
 
+from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import FloatFormat
+from narrowfloat.dialect.traversal import block_ops, is_public
+from narrowfloat.dialect.types import dtype_of, format_of
+from narrowfloat.lowering.access import is_row_major, strides_of
 
 
 @dataclass(frozen=True)
@@ -34,3 +39,67 @@ class Signature:
     name: str
     arguments: tuple[Parameter, ...]
     results: tuple[Parameter, ...]
+
+
+_READS = {"memref.load", "memref.dim", "affine.load", "vector.load", "vector.transfer_read"}
+_READS |= {"vector.maskedload", "vector.gather", "amdgpu.raw_buffer_load"}
+_VIEWS = {f"memref.{name}" for name in ("subview", "cast", "expand_shape", "collapse_shape")}
+
+
+def read_signatures(module: ir.Module) -> dict[str, Signature | ArgumentError]:
+    """The public functions of an unlowered module; for one that Python cannot call, the reason."""
+    found: dict[str, Signature | ArgumentError] = {}
+    for op in block_ops(module.body):
+        if op.name == "func.func" and len(op.regions[0].blocks) and is_public(op):
+            name = op.attributes["sym_name"].value
+            arguments = op.regions[0].blocks[0].arguments
+            try:
+                found[name] = Signature(
+                    name,
+                    tuple(_parameter(value.type, _may_be_written(value)) for value in arguments),
+                    tuple(map(_parameter, op.attributes["function_type"].value.results)),
+                )
+            except ArgumentError as error:
+                found[name] = ArgumentError(
+                    f"function '{name}' cannot be called on arrays: {error}"
+                )
+    return found
+
+
+def _parameter(type: ir.Type, written: bool = False) -> Parameter:
+    kinds: dict[Any, Any] = {
+        ir.RankedTensorType: "tensor",
+        ir.MemRefType: "memref",
+        ir.VectorType: "vector",
+    }
+    kind = kinds.get(type.__class__, "scalar")
+    if kind == "scalar" and isinstance(type, ir.ShapedType):
+        raise ArgumentError(f"{type} has no rank")
+    shape = () if kind == "scalar" else tuple(map(_known, type.shape))
+    parameter = Parameter(kind, shape, dtype_of(type), format_of(type), str(type), written=written)
+    if kind != "memref" or is_row_major(type):
+        return parameter
+    strides, offset = strides_of(type)
+    return replace(parameter, strides=tuple(map(_known, strides)), offset=_known(offset))
+
+
+def _known(size: int) -> int | None:
+    return None if ir.ShapedType.is_dynamic_size(size) else size
+
+
+def _may_be_written(value: ir.Value) -> bool:
+    if not isinstance(value.type, ir.MemRefType):
+        return False
+    for use in value.uses:
+        op = use.owner.operation
+        if op.name.startswith("linalg."):
+            segments = "operandSegmentSizes" in op.attributes
+            inputs = op.attributes["operandSegmentSizes"][0] if segments else 1
+            if use.operand_number >= inputs:
+                return True
+        elif op.name in _VIEWS:
+            if _may_be_written(op.results[0]):
+                return True
+        elif op.name not in _READS and (op.name, use.operand_number) != ("memref.copy", 0):
+            return True
+    return False

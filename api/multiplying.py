@@ -1,0 +1,225 @@
+"""Matrix products of arrays."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import bufferization
+
+from narrowfloat.builder import Tensor, compile_function, scaled_matmul
+from narrowfloat.casting import cast
+from narrowfloat.dialect.conversion import number_format
+from narrowfloat.dialect.definition import SCALE_BLOCK
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat, f32
+from narrowfloat.dialect.types import mlir_type, with_element
+from narrowfloat.lowering.generic import Operand, build_map, dimensions
+from narrowfloat.lowering.values import emit
+from narrowfloat.program import unchecked_entry
+from narrowfloat.runtime.arrays import Array, allocating, as_array, row_major, source_format
+from narrowfloat.runtime.jit import failure
+
+Extras = tuple[int | None, int | None, int | None]
+"""The ranks of `scale_a`, `scale_b` and `bias`; None for one that is absent."""
+
+_NO_EXTRAS: Extras = (None, None, None)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    bias: Any = None,
+    out_dtype: Any = np.float32,
+    threads: int | None = None,
+    source_a: Any = None,
+    source_b: Any = None,
+) -> Array:
+    """`(a * scale_a) @ (b * scale_b) + bias`, summed in f32 and rounded once to `out_dtype`.
+
+    Shapes follow `numpy.matmul`. A scale is one number, one per row of `a` or column of `b`, or
+    one per 128 elements of K: `[M, K/128]` for `a`, `[K/128, N]` or `[K/128, N/128]` for `b`.
+    `source_a` and `source_b` name the formats of operands that are given as codes.
+    """
+    a, b = as_array(a, "a"), as_array(b, "b")
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        options = {"out_dtype": out_dtype, "threads": threads}
+        options |= {"source_a": source_a, "source_b": source_b}
+        return _as_matrices(a, b, scale_a, scale_b, bias, options)
+    (m, k), n = a.shape, b.shape[1]
+    ranks, extras = _NO_EXTRAS, []
+    if scale_a is not None or scale_b is not None or bias is not None:
+        given = [_scale_of_a(scale_a, m, k), _scale_of_b(scale_b, k, n), _bias(bias, n)]
+        ranks = tuple(None if each is None else each.ndim for each in given)  # type: ignore[assignment]
+        extras = [each for each in given if each is not None]
+    a, a_is_transposed = _rows(a)
+    b, b_is_transposed = _rows(b)
+    try:
+        run, dtype = _kernel(
+            a.dtype, b.dtype, source_a, source_b, a_is_transposed, b_is_transposed,
+            ranks, out_dtype, threads,
+        )  # fmt: skip
+    except TypeError as error:
+        raise ArgumentError(f"matmul takes formats and numbers as options: {error}") from None
+    result = allocating(np.empty, (m, n), dtype)
+    if message := run(a, b, result, *extras):
+        raise failure(message)
+    return result
+
+
+def _rows(matrix: Array) -> tuple[Array, bool]:
+    """The matrix or its transpose, with contiguous rows; copied only if neither has them."""
+    flags = matrix.flags
+    if flags.aligned and matrix.dtype.isnative:
+        if flags.c_contiguous:
+            return matrix, False
+        row_stride, column_stride = matrix.strides
+        if row_stride == matrix.itemsize and column_stride >= 0:
+            return matrix.T, True
+        if column_stride == matrix.itemsize and row_stride >= 0:
+            return matrix, False
+    return row_major(matrix), False
+
+
+def _as_matrices(
+    a: Array, b: Array, scale_a: Any, scale_b: Any, bias: Any, options: dict[str, Any]
+) -> Array:
+    """Vectors and batches, by way of products of matrices."""
+    if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+        raise ArgumentError(f"cannot multiply shapes {a.shape} and {b.shape}: K must be the same")
+    if b.ndim <= 2:
+        rows, columns = a.shape[:-1], b.shape[1:]
+        if (
+            scale_a is not None
+            and (scale_a := as_array(scale_a, "scale_a")).shape[: len(rows)] == rows
+        ):
+            scale_a = scale_a.reshape(math.prod(rows), *scale_a.shape[len(rows) :])
+        a = a.reshape(math.prod(rows), a.shape[-1])
+        b = b.reshape(b.shape[0], math.prod(columns))
+        product = matmul(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, **options)
+        return product.reshape(rows + columns)
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise ArgumentError(f"the batches of shapes {a.shape} and {b.shape} differ") from None
+    a, b = (np.broadcast_to(each, batch + each.shape[-2:]) for each in (a, b))
+    dtype = _float_format(number_format(options["out_dtype"]), "out_dtype").array_dtype
+    result = allocating(np.empty, (*a.shape[:-1], b.shape[-1]), dtype)
+    for at in np.ndindex(batch):
+        result[at] = matmul(a[at], b[at], scale_a=scale_a, scale_b=scale_b, bias=bias, **options)
+    return result
+
+
+def _as_f32(value: Any, what: str) -> Array:
+    array = as_array(value, what)
+    if array.dtype.kind not in "iuf" and array.dtype not in BY_DTYPE:
+        raise ArgumentError(f"{what} must hold real numbers, not {array.dtype}")
+    return row_major(array) if array.dtype == np.float32 else cast(array, f32)
+
+
+def _scale_of_a(scale: Any, m: int, k: int) -> Array | None:
+    return None if scale is None else _scale(_as_f32(scale, "scale_a"), "scale_a", 0, m, k)
+
+
+def _scale_of_b(scale: Any, k: int, n: int) -> Array | None:
+    if scale is None:
+        return None
+    array = _as_f32(scale, "scale_b")
+    if array.shape == (-(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)):
+        array = np.repeat(array, SCALE_BLOCK, axis=1)[:, :n]
+    return _scale(array, "scale_b", 1, n, k)
+
+
+def _scale(scale: Array, what: str, axis: int, size: int, k: int) -> Array:
+    """As rank 0, rank 1 or block scales. `axis` is that of M or N, whose length is `size`."""
+    order = -1 if axis else 1
+    blocked = (size, -(-k // SCALE_BLOCK))[::order]
+    if scale.size == 1:
+        return scale.reshape(())
+    if scale.shape in ((size,), (size, 1)[::order]):
+        return row_major(scale.reshape(size))
+    if scale.shape in (blocked, (1, blocked[1 - axis])[::order]):
+        return row_major(np.broadcast_to(scale, blocked))
+    raise ArgumentError(
+        f"{what} must be one number, or have shape {(size,)}, {(size, 1)[::order]} or, with one "
+        f"scale per {SCALE_BLOCK} elements of K, {blocked}; its shape is {scale.shape}"
+    )
+
+
+def _bias(bias: Any, n: int) -> Array | None:
+    if bias is None:
+        return None
+    array = _as_f32(bias, "bias")
+    if array.shape not in ((n,), (1, n)):
+        raise ArgumentError(f"bias must have shape {(n,)}, not {array.shape}")
+    return array.reshape(n)
+
+
+def _float_format(format: Any, what: str) -> FloatFormat:
+    if not isinstance(format, FloatFormat):
+        raise ArgumentError(f"{what} must be of a float format, not {format}")
+    return format
+
+
+@lru_cache(maxsize=256, typed=True)
+def _kernel(
+    a_dtype: np.dtype[Any],
+    b_dtype: np.dtype[Any],
+    source_a: Any,
+    source_b: Any,
+    a_is_transposed: bool,
+    b_is_transposed: bool,
+    ranks: Extras,
+    out_dtype: Any,
+    threads: int | None,
+) -> tuple[Callable[..., int], np.dtype[Any]]:
+    """One kind of call, with all sizes dynamic. Arrays travel as codes, to serve any format."""
+    formats = [
+        _float_format(source_format(a_dtype, source_a, "a"), "a"),
+        _float_format(source_format(b_dtype, source_b, "b"), "b"),
+    ]
+    for name, format in zip("ab", formats):
+        if not f32.holds(format):
+            raise ArgumentError(
+                f"{name} is {format}, but products are summed in f32; cast it first"
+            )
+    result = _float_format(number_format(out_dtype), "out_dtype")
+
+    def product(a: ir.Value, b: ir.Value, out: ir.Value, *extras: ir.Value) -> None:
+        present = iter(extras)
+        scale_a, scale_b, bias = (None if rank is None else next(present) for rank in ranks)
+        a, b = map(_as_tensor, (a, b), formats, (a_is_transposed, b_is_transposed))
+        values = scaled_matmul(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, result=result)
+        codes = _retyped(values, out.type.element_type)
+        bufferization.MaterializeInDestinationOp(None, codes, out, restrict=True, writable=True)
+
+    types = [f"memref<?x?x{_stored(format)}, strided<[?, 1]>>" for format in formats]
+    types.append(f"memref<?x?x{_stored(result)}>")
+    tensors = [Tensor([None] * rank, f32) for rank in ranks if rank is not None]
+    program = compile_function(product, *types, *tensors, threads=threads)
+    return unchecked_entry(program), result.array_dtype
+
+
+def _stored(format: FloatFormat) -> str:
+    return f"i{format.storage_bits}" if format.needs_codes else format.name
+
+
+def _retyped(tensor: ir.Value, element: ir.Type) -> ir.Value:
+    type = with_element(tensor.type, element)
+    return (
+        tensor if type == tensor.type else emit("builtin.unrealized_conversion_cast", type, tensor)
+    )
+
+
+def _as_tensor(buffer: ir.Value, format: FloatFormat, is_transposed: bool) -> ir.Value:
+    type = ir.RankedTensorType.get(buffer.type.shape, buffer.type.element_type)
+    tensor = bufferization.to_tensor(type, buffer, restrict=True)
+    if is_transposed:
+        sizes = dimensions(tensor)[::-1]
+        tensor = build_map([Operand.over(tensor, [1, 0])], sizes, type.element_type, lambda x: x)
+    return _retyped(tensor, mlir_type(format))

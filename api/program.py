@@ -1,0 +1,257 @@
+"""A compiled module."""
+
+import ctypes
+import dataclasses
+import io
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from mlir import ir
+
+from narrowfloat.dialect.definition import new_context
+from narrowfloat.dialect.diagnostics import op_error, reporting
+from narrowfloat.dialect.errors import ArgumentError, Diagnostic, NarrowError, unknown_choice
+from narrowfloat.dialect.parsing import copy_module, parse_module, read_module
+from narrowfloat.dialect.traversal import block_ops
+from narrowfloat.lowering.targets import CpuTarget, GpuTarget, missing_on_host
+from narrowfloat.passes.pipeline import Lower
+from narrowfloat.passes.to_llvm import ToLlvm
+from narrowfloat.passes.verify import Verify
+from narrowfloat.runtime import cache
+from narrowfloat.runtime.arrays import Array, as_argument, laid_out
+from narrowfloat.runtime.codegen import LLVM_LOCK, MachineCode, translate
+from narrowfloat.runtime.cpu import CpuExecutable
+from narrowfloat.runtime.entries import add_entries
+from narrowfloat.runtime.linking import link_shared
+from narrowfloat.runtime.signature import Signature, read_signatures
+
+if TYPE_CHECKING:
+    from narrowfloat.runtime.gpu import GpuExecutable
+
+Source = str | bytes | os.PathLike[str] | ir.Module
+
+
+def compile(
+    source: Source, target: str = "host", threads: int | None = None, *, tile: str | None = None
+) -> "Program":
+    """Compiles MLIR text or bytecode, a file, or a module, which is left as it is.
+
+    `threads` caps the CPU threads. `tile`, such as `"256x256x128"`, overrides a GPU matmul's tile.
+    """
+    lowering = Lower(target, threads, tile)
+    if isinstance(source, ir.Module):
+        module = copy_module(source, new_context())
+    elif isinstance(source, os.PathLike):
+        module = read_module(source, new_context())
+    elif isinstance(source, str) and source.endswith((".mlir", ".mlirbc")) and "\n" not in source:
+        raise ArgumentError(f"a str is taken as MLIR text; for a file, pass Path({source!r})")
+    elif isinstance(source, str | bytes):
+        module = parse_module(source, context=new_context())
+    else:
+        raise ArgumentError(
+            f"source must be MLIR text, a Path or an mlir.ir.Module, not {type(source).__name__}"
+        )
+    return Program(module, lowering)
+
+
+def _bytecode(module: ir.Module) -> bytes:
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    return stream.getvalue()
+
+
+class Program:
+    """Made by `compile`. Each form of the code is generated when it is first asked for."""
+
+    def __init__(self, module: ir.Module, lowering: Lower) -> None:
+        Verify().run(module.operation)
+        self._module, self._lowering, self._target = module, lowering, lowering.machine
+        self._functions = read_signatures(module)
+        self.signatures = {
+            name: each for name, each in self._functions.items() if isinstance(each, Signature)
+        }
+        """The functions that can be called, by name."""
+        self._cached: bytes | None = None
+        if isinstance(self._target, CpuTarget):
+            features = sorted(self._target.features)
+            options = repr(
+                (dataclasses.replace(self._target, features=frozenset()), features, lowering)
+            )
+            self._key = cache.key_of(_bytecode(module), options.encode())
+            self._cached = cache.load(self._key)
+        self._is_lowered = False
+        if self._cached is None:
+            self._lowered()
+
+    def _lowered(self) -> ir.Module:
+        with LLVM_LOCK:
+            if not self._is_lowered:
+                with reporting() as self._report:
+                    self._lowering.run(self._module.operation)
+                self._is_lowered = True
+        return self._module
+
+    @property
+    def remarks(self) -> list[Diagnostic]:
+        """The slow paths that were taken, each with its source line and reason."""
+        self._lowered()
+        return list(dict.fromkeys(self._report.remarks))
+
+    @property
+    def explanation(self) -> list[Diagnostic]:
+        """For each contraction and cast, the instruction it got or why it got a slower path."""
+        self._lowered()
+        return self._report.explanation()
+
+    @property
+    def mlir(self) -> str:
+        """The result of `narrow-lower`."""
+        return str(self._lowered())
+
+    @property
+    def llvm_ir(self) -> str:
+        """Optimised. For a GPU target this, `assembly` and `object_code` hold the kernels."""
+        return self._code.llvm_ir
+
+    @property
+    def assembly(self) -> str:
+        return self._code.assembly
+
+    @property
+    def object_code(self) -> bytes:
+        return self._code.object_code
+
+    def link(self) -> bytes:
+        """A `.hsaco` code object for a GPU target, and a shared library for a CPU."""
+        return link_shared(self.object_code)
+
+    @property
+    def header(self) -> str:
+        """C declarations of a CPU program's functions."""
+        from narrowfloat.runtime.header import c_header
+
+        if isinstance(self._target, GpuTarget):
+            raise ArgumentError("a C header is for CPU targets; a GPU program has a manifest")
+        return c_header(list(self.signatures.values()))
+
+    @property
+    def manifest(self) -> str:
+        """JSON that says how to launch a GPU program's kernels."""
+        self._require_gpu("has a manifest")
+        return self._gpu.manifest
+
+    def run(self, entry: str, *arguments: Any) -> Any:
+        """Runs a function natively. Returns its result, a tuple of several, or None."""
+        if isinstance(self._target, GpuTarget):
+            return self._call(entry, arguments, lambda arrays: self._gpu.run(entry, arrays))
+        return self._call(entry, arguments, lambda arrays: self._cpu.run(entry, arrays))
+
+    def simulate(
+        self, entry: str, *arguments: Any, exact: bool = True, progress: bool = False
+    ) -> Any:
+        """Runs a GPU program on the CPU, lane by lane. `exact=False` approximates MFMA, faster."""
+        return self._simulate(entry, arguments, exact, progress)[0]
+
+    def profile(
+        self, entry: str, *arguments: Any, exact: bool = True, progress: bool = False
+    ) -> tuple[Any, str]:
+        """`simulate`'s result, and a report of what the kernels did and what they occupy."""
+        result, counts = self._simulate(entry, arguments, exact, progress)
+        resources = (f"{name}: {used}" for name, used in self._gpu.kernel_resources().items())
+        return result, "\n".join([str(counts), *resources])
+
+    def _simulate(
+        self, entry: str, arguments: Sequence[Any], exact: bool, progress: bool
+    ) -> tuple[Any, Any]:
+        from narrowfloat.simulator.device import simulate
+
+        chip, profiles = self._require_gpu("can be simulated").chip, []
+
+        def execute(arrays: list[Array]) -> list[Array]:
+            done = simulate(self._module, entry, arrays, chip, exact=exact, progress=progress)
+            profiles.append(done.profile)
+            return done.results
+
+        return self._call(entry, arguments, execute), profiles[0]
+
+    def _call(
+        self, entry: str, arguments: Sequence[Any], execute: Callable[[list[Array]], list[Array]]
+    ) -> Any:
+        signature = self._functions.get(entry) if isinstance(entry, str) else None
+        if not isinstance(signature, Signature):
+            raise signature or unknown_choice("entry", entry, self.signatures)
+        parameters = signature.arguments
+        if len(arguments) != len(parameters):
+            types = ", ".join(parameter.text for parameter in parameters)
+            raise ArgumentError(
+                f"'{entry}' takes {len(parameters)} arguments ({types}), not {len(arguments)}"
+            )
+        given = [
+            as_argument(value, parameter, f"argument {number} of '{entry}'")
+            for number, (value, parameter) in enumerate(zip(arguments, parameters))
+        ]
+        arrays = list(map(laid_out, given, parameters))
+        results = execute(arrays)
+        for original, array, parameter in zip(given, arrays, parameters):
+            if parameter.written and array is not original:
+                original[...] = array
+        values = [
+            array[()] if parameter.kind == "scalar" else array
+            for array, parameter in zip(results, signature.results)
+        ]
+        return values[0] if len(values) == 1 else tuple(values) or None
+
+    def _require_gpu(self, ability: str) -> GpuTarget:
+        if not isinstance(self._target, GpuTarget):
+            raise ArgumentError(
+                f"only a program for a GPU target such as gfx942 {ability}; "
+                f"this one is for {self._target.name}"
+            )
+        return self._target
+
+    @cached_property
+    def _gpu(self) -> "GpuExecutable":
+        from narrowfloat.runtime.gpu import GpuExecutable
+
+        return GpuExecutable(self._module, self._require_gpu("has kernels"), self.signatures)
+
+    @cached_property
+    def _code(self) -> MachineCode:
+        return self._gpu.code if isinstance(self._target, GpuTarget) else self._cpu_code(False)
+
+    def _cpu_code(self, with_entries: bool) -> MachineCode:
+        with LLVM_LOCK, self._module.context:
+            copy = self._lowered().operation.clone(ip=False).operation
+            if with_entries:
+                _require_externals(copy)
+                add_entries(copy, list(self.signatures))
+            ToLlvm().run(copy)
+            return MachineCode(translate(copy), self._target)
+
+    @cached_property
+    def _cpu(self) -> CpuExecutable:
+        assert isinstance(self._target, CpuTarget)
+        if missing := missing_on_host(self._target):
+            raise NarrowError(
+                f"code for {self._target.name} cannot run on this machine, which lacks {missing}"
+            )
+        if (code := self._cached) is None:
+            code = self._cpu_code(True).object_code
+            cache.store(self._key, code)
+        return CpuExecutable(code, self.signatures)
+
+
+def unchecked_entry(program: Program) -> Callable[..., int]:
+    """The native entry of a CPU program's only function, for callers that check their arrays."""
+    (entry,) = program._cpu.entries.values()
+    return entry
+
+
+def _require_externals(module: ir.Operation) -> None:
+    process = ctypes.CDLL(None)
+    for op in block_ops(module.regions[0].blocks[0]):
+        if op.name == "func.func" and not len(op.regions[0].blocks):
+            if not hasattr(process, name := op.attributes["sym_name"].value):
+                raise op_error(op, f"declares '{name}', which nothing in this process defines")

@@ -1,0 +1,157 @@
+"""The checks of `narrow` ops and types that IRDL cannot state."""
+
+from collections.abc import Callable
+
+from mlir import ir
+
+from narrowfloat.dialect.conversion import IntegerFormat, Rounding
+from narrowfloat.dialect.definition import OPS, SCALE_BLOCK
+from narrowfloat.dialect.errors import ArgumentError, unknown_choice
+from narrowfloat.dialect.formats import FNUZ_OF_OCP, FloatFormat, f32
+from narrowfloat.dialect.ops import ScaledMatmul, read_conversion, stored_format
+from narrowfloat.dialect.traversal import users
+from narrowfloat.dialect.types import element_type, format_of, mlir_type, shape_of, with_element
+
+_ATTRIBUTE_KINDS = {
+    "rounding": ir.StringAttr,
+    "overflow": ir.StringAttr,
+    "limit": ir.FloatAttr,
+    "unsigned": ir.UnitAttr,
+    "transpose_b": ir.UnitAttr,
+}
+_ATTRIBUTES = {f"narrow.{op.name}": op.attributes for op in OPS}
+
+
+def verify_op(op: ir.Operation) -> None:
+    """Raises `ArgumentError` with what is wrong about a `narrow` op."""
+    for position in range(len(op.attributes)):
+        named = op.attributes[position]
+        if named.name == "operandSegmentSizes" or "." in named.name:
+            continue
+        if named.name not in _ATTRIBUTES[op.name]:
+            raise unknown_choice("attribute", named.name, _ATTRIBUTES[op.name])
+        kind = _ATTRIBUTE_KINDS.get(named.name, ir.TypeAttr)
+        if not isinstance(named.attr, kind):
+            raise ArgumentError(f"attribute '{named.name}' must be a {kind.__name__}")
+        if kind is ir.TypeAttr and format_of(named.attr.value) is None:
+            raise ArgumentError(f"attribute '{named.name}' must name a float type")
+    for value in (*op.operands, *op.results):
+        if isinstance(value.type, ir.MemRefType | ir.UnrankedMemRefType | ir.UnrankedTensorType):
+            raise ArgumentError(f"takes scalars, vectors and ranked tensors, not {value.type}")
+    CHECKS[op.name](op)
+
+
+def _require_type(what: str, value: ir.Value, expected: ir.Type) -> None:
+    if value.type != expected:
+        raise ArgumentError(f"{what} must be {expected}, not {value.type}")
+
+
+def _require_codes(op: ir.Operation, attribute: str, value: ir.Value) -> None:
+    if attribute in op.attributes and (format := stored_format(op, attribute, value.type)):
+        codes = ir.IntegerType.get_signless(format.storage_bits)
+        _require_type(f"the codes of {format}", value, with_element(value.type, codes))
+
+
+def _verify_convert(op: ir.Operation) -> None:
+    conversion = read_conversion(op)
+    source, *random = op.operands
+    _require_type("the result", op.result, with_element(source.type, element_type(op.result.type)))
+    _require_codes(op, "source_format", source)
+    _require_codes(op, "result_format", op.result)
+    if bool(random) != (conversion.rounding is Rounding.STOCHASTIC):
+        raise ArgumentError("takes a random operand with stochastic rounding, and only then")
+    if random:
+        expected = with_element(source.type, ir.IntegerType.get_signless(32))
+        _require_type("the random operand", random[0], expected)
+    sides = (conversion.source, conversion.result)
+    if "unsigned" in op.attributes and not any(isinstance(s, IntegerFormat) for s in sides):
+        raise ArgumentError("is 'unsigned', but neither side is an integer")
+
+
+def fnuz_twin(format: FloatFormat | None, given: object) -> FloatFormat:
+    if format is None or format not in FNUZ_OF_OCP:
+        raise ArgumentError(f"ocp_to_fnuz takes f8E4M3FN or f8E5M2 values, not {given}")
+    return FNUZ_OF_OCP[format]
+
+
+def _verify_ocp_to_fnuz(op: ir.Operation) -> None:
+    source, scale = op.operands
+    twin = mlir_type(fnuz_twin(format_of(source.type), source.type))
+    _require_type("the result", op.results[0], with_element(source.type, twin))
+    if (format := format_of(scale.type)) is None or format.width < 16 or format.dtype is None:
+        raise ArgumentError(f"the scale must be bf16, f16, f32 or f64, not {scale.type}")
+    _require_type("the doubled scale", op.results[1], scale.type)
+
+
+def _require_shape(what: str, value: ir.Value, expected: list[int | None], ones: bool) -> None:
+    shape = shape_of(value)
+    if len(shape) != len(expected) or any(
+        None not in (size, wanted) and size != wanted and not (ones and size == 1)
+        for size, wanted in zip(shape, expected)
+    ):
+        text = ", ".join("?" if size is None else str(size) for size in expected)
+        raise ArgumentError(f"{what} must have shape [{text}], but it is {value.type}")
+
+
+def product_shape(matmul: ScaledMatmul) -> list[int | None]:
+    """Checks the operands against each other, and gives [M, N]."""
+    for name, matrix in (("a", matmul.a), ("b", matmul.b)):
+        format = format_of(matrix.type)
+        is_matrix = isinstance(matrix.type, ir.RankedTensorType) and matrix.type.rank == 2
+        if not is_matrix or format is None or not f32.holds(format):
+            raise ArgumentError(
+                f"{name} must be a rank-2 tensor of floats that f32 holds, not {matrix.type}"
+            )
+    order = -1 if matmul.transpose_b else 1
+    (m, k), (other_k, n) = shape_of(matmul.a), shape_of(matmul.b)[::order]
+    _require_shape("b", matmul.b, [k, n][::order], ones=False)
+    k = other_k if k is None else k
+    blocks = None if k is None else -(-k // SCALE_BLOCK)
+    for name, scale, free, blocked in (
+        ("scale_a", matmul.scale_a, m, [m, blocks]),
+        ("scale_b", matmul.scale_b, n, [blocks, n][::order]),
+    ):
+        if scale is None:
+            continue
+        if format_of(scale.type) != f32 or isinstance(scale.type, ir.VectorType):
+            raise ArgumentError(f"{name} must be f32 or a tensor of it, not {scale.type}")
+        if rank := len(shape_of(scale)):
+            _require_shape(name, scale, [free] if rank == 1 else blocked, ones=True)
+    if matmul.bias is not None:
+        if format_of(matmul.bias.type) is None:
+            raise ArgumentError(f"bias must be a tensor of floats, not {matmul.bias.type}")
+        _require_shape("bias", matmul.bias, [n], ones=False)
+    return [m, n]
+
+
+def _verify_scaled_matmul(op: ir.Operation) -> None:
+    _require_shape("the result", op.result, product_shape(ScaledMatmul.read(op)), ones=False)
+    if format_of(op.result.type) is None:
+        raise ArgumentError(f"the result must be a tensor of floats, not {op.result.type}")
+
+
+def _verify_product_sum(op: ir.Operation) -> None:
+    generic = op.parent
+    if generic.name != "linalg.generic" or len(generic.results) > 1:
+        raise ArgumentError("must be in the body of a linalg.generic with one output")
+    if sum(inner.operation.name == op.name for inner in op.block.operations) > 1:
+        raise ArgumentError("may appear only once in a body")
+    inputs = list(op.block.arguments)[: generic.attributes["operandSegmentSizes"][0]]
+    for operand in op.operands:
+        if operand not in inputs or len(users(operand)) > 1:
+            raise ArgumentError("must take inputs of the linalg.generic that nothing else uses")
+        if not isinstance(generic.operands[inputs.index(operand)].type, ir.ShapedType):
+            raise ArgumentError("must take elements of tensors or memrefs")
+    for attribute, operand in zip(("lhs_format", "rhs_format"), op.operands):
+        _require_codes(op, attribute, operand)
+        format = stored_format(op, attribute, operand.type)
+        if format is None or not f32.holds(format):
+            raise ArgumentError(f"multiplies floats that f32 holds, not {operand.type}")
+
+
+CHECKS: dict[str, Callable[[ir.Operation], None]] = {
+    "narrow.convert": _verify_convert,
+    "narrow.ocp_to_fnuz": _verify_ocp_to_fnuz,
+    "narrow.scaled_matmul": _verify_scaled_matmul,
+    "narrow.product_sum": _verify_product_sum,
+}

@@ -1,0 +1,210 @@
+"""Elementwise ops and reductions as vector loops."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mlir import ir
+
+from narrowfloat.dialect.diagnostics import remark
+from narrowfloat.dialect.types import element_type
+from narrowfloat.lowering.access import Lanes, Point
+from narrowfloat.lowering.control import carrying_loop, loop, when
+from narrowfloat.lowering.cpu.threads import parallel_tasks, worker_count
+from narrowfloat.lowering.nest import LoopNest, delinearize
+from narrowfloat.lowering.targets import CpuTarget
+from narrowfloat.lowering.values import (
+    Index,
+    Val,
+    ceil_div,
+    index,
+    is_exactly,
+    maximum,
+    minimum,
+    product,
+    select,
+)
+from narrowfloat.lowering.vectors import lane, part
+
+TASK_ITERATIONS = 1 << 16
+"""Iterations that a thread takes at a time."""
+THREAD_ITERATIONS = 1 << 20
+"""The least work that repays starting a thread."""
+
+
+def emit_loops(nest: LoopNest, target: CpuTarget, threads: int | None) -> None:
+    if nest.parallel_count == 0:
+        nest = nest.reordered([None, *range(len(nest.sizes))], 1)
+    inner = nest.parallel_count - 1
+    reduces = len(nest.sizes) > nest.parallel_count
+    across = reduces and _runs_best_along_reduction(nest)
+    lanes = _lanes(nest, len(nest.sizes) - 1 if across else inner, target)
+    if lanes.width and any(
+        view.buffer and not (view.is_contiguous(lanes.axis) or view.is_uniform(lanes.axis))
+        for view in nest.views
+    ):
+        remark(ir.Location.current, "gathers or scatters an operand that is strided or of i1")
+    if reduces and nest.body.combiners is None and is_exactly(nest.sizes[inner], 1):
+        remark(ir.Location.current, "reduces in scalar steps, as their order shows in the result")
+
+    def run(outer: Point, start: Index, stop: Index) -> None:
+        if across:
+            with loop(start, stop) as position:
+                _reduce_across_lanes(nest, [*outer, position], lanes)
+        elif reduces:
+            _sweep(start, stop, lanes, target, lambda at, some: _reduce(nest, [*outer, at], some))
+        else:
+            _sweep(start, stop, lanes, target, lambda at, some: nest.step([*outer, at], some))
+
+    _share_rows(nest, target, 1 if nest.body.has_effects else threads, run)
+
+
+def _share_rows(
+    nest: LoopNest,
+    target: CpuTarget,
+    threads: int | None,
+    run: Callable[[Point, Index, Index], None],
+) -> None:
+    """Cuts the parallel loops into tasks: several short rows each, or a piece of a long one."""
+    *outer, length = nest.sizes[: nest.parallel_count]
+    rows, depth = product(outer), maximum(product(nest.sizes[nest.parallel_count :]), 1)
+    workers = worker_count(threads, rows * length * depth // THREAD_ITERATIONS, target)
+    if is_exactly(workers, 1):
+        _each_row(outer, 0, rows, lambda point: run(point, 0, length))
+        return
+    piece = ceil_div(ceil_div(TASK_ITERATIONS, depth), 64) * 64
+    pieces, group = ceil_div(length, piece), maximum(piece // maximum(length, 1), 1)
+    with parallel_tasks(ceil_div(rows, group) * pieces, workers) as (task, _):
+        first, start = task // pieces * group, task % pieces * piece
+        stop = minimum(start + piece, length)
+        _each_row(outer, first, minimum(first + group, rows), lambda point: run(point, start, stop))
+
+
+def _each_row(
+    sizes: Sequence[Index], first: Index, stop: Index, run: Callable[[Point], None]
+) -> None:
+    if not sizes:
+        run([])
+        return
+    with loop(first, stop) as row:
+        run(delinearize(row, sizes))
+
+
+def _runs_best_along_reduction(nest: LoopNest) -> bool:
+    if nest.body.combiners is None or nest.body.obstacle:
+        return False
+    inner = nest.parallel_count - 1
+    return is_exactly(nest.sizes[inner], 1) or not all(
+        view.is_contiguous(inner) or view.is_uniform(inner) for view in nest.inputs
+    )
+
+
+def _lanes(nest: LoopNest, axis: int, target: CpuTarget) -> Lanes:
+    """Enough lanes to fill a register with the narrowest element, unless that bloats the code."""
+    size = nest.sizes[axis]
+    if nest.body.obstacle or is_exactly(size, 1):
+        return Lanes()
+    widths = [getattr(element_type(view.element), "width", 64) for view in nest.views]
+    width = target.vector_bytes * 8 // max(min(*widths, 32), 8)
+    is_plain = all(view.is_contiguous(axis) or view.is_uniform(axis) for view in nest.views)
+    ops = nest.body.ops
+    if not is_plain or len(ops) > 12 or any(_expands(op) for op in ops):
+        width = target.vector_bytes // 4
+    elif len(nest.sizes) > nest.parallel_count:
+        width = target.vector_bytes  # Four registers of f32 sums hide the adder's latency.
+    if isinstance(size, int) and size < width:
+        width = 1 << math.ceil(math.log2(max(size, 2)))
+    return Lanes(width, axis)
+
+
+def _expands(op: ir.Operation) -> bool:
+    cheap = ("math.absf", "math.copysign", "math.sqrt", "math.fma")
+    return op.name == "memref.load" or (op.name.startswith("math.") and op.name not in cheap)
+
+
+def _sweep(
+    start: Index, stop: Index, lanes: Lanes, target: CpuTarget, step: Callable[[Index, Lanes], None]
+) -> None:
+    """Whole vectors, then what is left: under a mask, or one by one where masks are slow."""
+    left = 0 if lanes.width is None else (stop - start) % lanes.width
+    if not (isinstance(start, int) and is_exactly(stop - left, start)):
+        with loop(start, stop - left, lanes.width or 1) as position:
+            step(position, lanes)
+    if is_exactly(left, 0):
+        return
+    if target.vector_bytes == 64:
+        with when(index(left) > 0):
+            step(stop - left, replace(lanes, active=left))
+    else:
+        with loop(stop - left, stop) as position:
+            step(position, Lanes())
+
+
+def _accumulate(
+    sizes: Sequence[Index],
+    point: Point,
+    initial: Sequence[Val],
+    step: Callable[[Point, list[Val]], Sequence[Val]],
+) -> Sequence[Val]:
+    """Carries values through nested loops of `sizes`."""
+    if not sizes:
+        return step(point, list(initial))
+    return carrying_loop(
+        0,
+        sizes[0],
+        1,
+        initial,
+        lambda at, values: _accumulate(sizes[1:], [*point, at], values, step),
+    )
+
+
+def _reduce(nest: LoopNest, point: Point, lanes: Lanes) -> None:
+    """Each lane reduces one output, in the loops' own order."""
+    sizes = nest.sizes[nest.parallel_count :]
+    summed = range(nest.parallel_count, len(nest.sizes))
+    if not all(view.is_uniform(axis) for view in nest.outputs for axis in summed):
+        _accumulate(sizes, point, [], lambda at, _: nest.step(at, lanes) or [])
+        return
+
+    def step(at: Point, totals: list[Val]) -> list[Val]:
+        return list(
+            map(lanes.spread, nest.body.evaluate(nest.load_inputs(at, lanes), totals, lanes))
+        )
+
+    origin = [*point, *[0] * len(sizes)]
+    initial = [lanes.spread(lanes.load(view, origin)) for view in nest.outputs]
+    nest.store_outputs(origin, lanes, _accumulate(sizes, point, initial, step))
+
+
+def _reduce_across_lanes(nest: LoopNest, point: Point, lanes: Lanes) -> None:
+    """The lanes share the last loop of one output's reduction, and are combined at the end."""
+    combiners, width = nest.body.combiners, lanes.width
+    assert combiners is not None and width is not None
+    *outer, length = nest.sizes[nest.parallel_count :]
+    left = length % width
+
+    def add(at: Point, totals: Sequence[Val], some: Lanes) -> list[Val]:
+        return list(map(some.spread, nest.body.evaluate(nest.load_inputs(at, some), totals, some)))
+
+    def add_rest(at: Point, totals: Sequence[Val]) -> list[Val]:
+        some = replace(lanes, active=left)
+        return [select(some.mask(), *pair) for pair in zip(add(at, totals, some), totals)]
+
+    def add_row(row: Point, totals: list[Val]) -> list[Val]:
+        whole = length - left
+        totals = carrying_loop(0, whole, width, totals, lambda at, t: add([*row, at], t, lanes))
+        if is_exactly(left, 0):
+            return totals
+        return carrying_loop(whole, length, width, totals, lambda at, t: add_rest([*row, at], t))
+
+    origin = [*point, *[0] * (len(outer) + 1)]
+    initial = [Lanes().load(view, origin) for view in nest.outputs]
+    starts = [lanes.spread(combine.start(value)) for combine, value in zip(combiners, initial)]
+    results = []
+    for combine, value, total in zip(
+        combiners, initial, _accumulate(outer, point, starts, add_row)
+    ):
+        while (half := total.lanes // 2) > 0:
+            total = combine(part(total, 0, half), part(total, half, half))
+        results.append(combine(value, lane(total, 0)))
+    nest.store_outputs(origin, Lanes(), results)

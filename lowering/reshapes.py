@@ -1,0 +1,185 @@
+"""Moves reshapes out from between ops that could otherwise be fused."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from mlir import ir
+from mlir.dialects import tensor
+
+from narrowfloat.dialect.conversion import Conversion
+from narrowfloat.dialect.ops import build_convert
+from narrowfloat.dialect.traversal import defining_op, nested_ops, users
+from narrowfloat.dialect.types import format_of, shape_of, with_element
+from narrowfloat.lowering.control import require
+from narrowfloat.lowering.decompose import map_elements
+from narrowfloat.lowering.fusion_plan import look_through, producer_of
+from narrowfloat.lowering.generic import (
+    Generic,
+    Operand,
+    build_generic,
+    build_map,
+    cast_to,
+    dimension,
+    dimensions,
+    dynamic_sizes,
+    loops_in,
+    mixed_values,
+    static_shape,
+    substitute,
+)
+from narrowfloat.lowering.rewriting import before, copy_op, rebuild, replace
+from narrowfloat.lowering.values import Index, Val, index, product
+
+MOVES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice", "tensor.cast")
+
+Splits = Mapping[int, Sequence[Index]]
+"""For some loops, the sizes of the loops that each becomes."""
+
+
+def widen_after(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """Reshapes or slices the narrow tensor, and widens then, where consumers can see it."""
+    wide = op.operands[0]
+    if not all(isinstance(value.type, ir.RankedTensorType) for value in (wide, op.result)):
+        return None
+    source, format, _ = look_through(Operand.whole(wide))
+    if format is None or (result := format_of(wide.type)) is None or format == result:
+        return None
+    narrow, element = source.value, source.value.type.element_type
+    if source.loops != list(range(wide.type.rank)):
+        narrow = build_map([source], dimensions(wide), element, lambda value: value)
+    operands = [cast_to(narrow, with_element(wide.type, element)), *list(op.operands)[1:]]
+    moved = rebuild(op, operands, [with_element(op.result.type, element)])
+    conversion = Conversion(format, result)
+    return [map_elements(lambda value: build_convert(value, conversion), moved, op.result.type)]
+
+
+def sink_collapses(root: ir.Operation) -> None:
+    """Between two generics, a collapse moves below the second, which works on more loops."""
+    pending = [op for op in nested_ops(root, {"tensor.collapse_shape"}) if _sole_producer(op)]
+    for op in pending:
+        using = users(op.result)
+        if len(using) != 1 or using[0].name != "linalg.generic":
+            continue
+        consumer = Generic(using[0])
+        operand = next((each for each in consumer.operands if each.value == op.result), None)
+        if operand is None or consumer.product_sum is not None:
+            continue
+        with before(consumer.op):
+            splits = _splits(consumer, operand, _groups(op), dimensions(op.operands[0]))
+            if splits is None:
+                continue
+            expanded = _expand_loops(consumer, splits, {operand: op.operands[0]})
+            counts = [len(splits.get(loop or 0, [0])) for loop in consumer.outputs[0].loops]
+            sizes = [product(group) for group in _grouped(dimensions(expanded), counts)]
+            type = ir.RankedTensorType.get(static_shape(sizes), expanded.type.element_type)
+            collapsed = tensor.CollapseShapeOp(type, expanded, _reassociation(counts))
+            result = cast_to(collapsed.result, consumer.op.result.type)
+        replace(consumer.op, [result])
+        op.erase()
+        pending.append(collapsed.operation)
+
+
+def hoist_expansions(root: ir.Operation) -> None:
+    """Between two generics, an expansion moves above the first, which works on more loops."""
+    pending = [
+        op
+        for op in nested_ops(root, {"tensor.expand_shape"})
+        if any(user.name == "linalg.generic" for user in users(op.result))
+    ]
+    for op in pending:
+        if (producer := _sole_producer(op)) is None:
+            continue
+        sizes = mixed_values(op.attributes["static_output_shape"], list(op.operands)[1:])
+        if (splits := _splits(producer, producer.outputs[0], _groups(op), sizes)) is None:
+            continue
+        with before(op), producer.op.location:
+            expanded = _expand_loops(producer, splits, {})
+            result = cast_to(expanded, op.result.type)
+        replace(op, [result])
+        for old, new in zip(list(producer.op.operands), expanded.owner.operands):
+            if old != new and (reshape := defining_op(new)).name == "tensor.expand_shape":
+                pending.append(reshape)
+        producer.op.erase()
+
+
+def _sole_producer(reshape: ir.Operation) -> Generic | None:
+    source = reshape.operands[0]
+    producer = producer_of(source)
+    if producer is None or len(users(source)) != 1 or producer.op.block != reshape.block:
+        return None
+    return producer
+
+
+def _groups(reshape: ir.Operation) -> list[int]:
+    return [len(group) for group in reshape.attributes["reassociation"]]
+
+
+def _grouped(sizes: Sequence[Index], counts: Sequence[int]) -> list[Sequence[Index]]:
+    return [sizes[end - count : end] for count, end in zip(counts, accumulate(counts))]
+
+
+def _reassociation(counts: Sequence[int]) -> list[list[int]]:
+    return [list(range(end - count, end)) for count, end in zip(counts, accumulate(counts))]
+
+
+def _splits(
+    generic: Generic, operand: Operand, counts: Sequence[int], sizes: Sequence[Index]
+) -> Splits | None:
+    """How `generic`'s loops split when `operand`'s dimensions do; None if they cannot."""
+    pairs = [pair for pair in zip(operand.loops, _grouped(sizes, counts)) if len(pair[1]) > 1]
+    splits = {loop: group for loop, group in pairs if loop is not None}
+    if not splits or len(splits) < len(pairs) or not generic.is_map:
+        return None
+    for each in generic.operands:
+        for expression, loop in zip(each.indices, each.loops):
+            if loop is None and not loops_in(expression).isdisjoint(splits):
+                return None
+    return None if nested_ops(generic.op, {"linalg.index"}) else splits
+
+
+def _expand_loops(generic: Generic, splits: Splits, known: Mapping[Operand, ir.Value]) -> ir.Value:
+    counts = [len(splits.get(loop, [0])) for loop in range(len(generic.reductions))]
+    new_loops = [tuple(map(ir.AffineDimExpr.get, group)) for group in _reassociation(counts)]
+    firsts = tuple(group[0] for group in new_loops)
+
+    def expand(operand: Operand) -> Operand:
+        groups = [
+            substitute((expression,), firsts, sum(counts)) if loop is None else new_loops[loop]
+            for expression, loop in zip(operand.indices, operand.loops)
+        ]
+        value = known[operand] if operand in known else _expand_value(operand, splits)
+        return Operand(value, sum(groups, ()))
+
+    def body(*arguments: Val) -> list[ir.Value]:
+        values = dict(zip(generic.arguments, arguments))
+        for op in generic.body:
+            copy_op(op, values)
+        return [values.get(value, value) for value in generic.yielded]
+
+    reductions = [kind for kind, count in zip(generic.reductions, counts) for _ in range(count)]
+    *inputs, output = map(expand, generic.operands)
+    return build_generic(inputs, [output], reductions, body)[0]
+
+
+def _expand_value(operand: Operand, splits: Splits) -> ir.Value:
+    if operand.walked.isdisjoint(splits):
+        return operand.value
+    groups = []
+    for position, loop in enumerate(operand.loops):
+        size = dimension(operand.value, position)
+        groups.append(splits[loop] if loop is not None and loop in splits else [size])
+        if loop in splits and shape_of(operand.value)[position] is None:
+            require(
+                index(size).eq(product(groups[-1])),
+                f"dynamic sizes disagree: dimension {position} of {operand.value.type} "
+                "must equal that of the reshaped operand",
+            )
+    sizes, element = [size for group in groups for size in group], operand.value.type.element_type
+    collapsed = ir.RankedTensorType.get(static_shape(list(map(product, groups))), element)
+    return tensor.ExpandShapeOp(
+        ir.RankedTensorType.get(static_shape(sizes), element),
+        cast_to(operand.value, collapsed),
+        _reassociation(list(map(len, groups))),
+        dynamic_sizes(sizes),
+        static_shape(sizes),
+    ).result

@@ -1,0 +1,91 @@
+"""Formats that memrefs and vectors cannot hold become their integer codes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from narrowfloat.dialect.constants import constant_array
+from narrowfloat.dialect.formats import FloatFormat
+from narrowfloat.dialect.traversal import defined_values, nested_ops
+from narrowfloat.dialect.types import format_of, mlir_type, with_element
+from narrowfloat.lowering.rewriting import apply_rules
+from narrowfloat.lowering.values import Val, integer
+from narrowfloat.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class UseCodes(Pass):
+    """Replaces `!narrow.float` and floats of under 8 bits with the integers that hold their
+    codes. The `narrow` ops on them keep the format as an attribute."""
+
+    name = "narrow-use-codes"
+    needs_module = True
+
+    def apply(self, root: ir.Operation) -> None:
+        changed = False
+        for op in nested_ops(root, {"narrow.convert", "narrow.product_sum"}):
+            _record_formats(op)
+        for op in nested_ops(root):
+            _retype_attributes(op)
+            for value in defined_values(op):
+                if _coded_format(value.type):
+                    value.set_type(_code_type(value.type))
+                    changed = True
+        if changed:
+            rules = dict.fromkeys(("arith.bitcast", "builtin.unrealized_conversion_cast"), _resize)
+            apply_rules(root, rules)
+
+
+def _coded_format(type: ir.Type) -> FloatFormat | None:
+    format = format_of(type)
+    return format if format and format.needs_codes else None
+
+
+def _code_type(type: ir.Type) -> ir.Type:
+    format = _coded_format(type)
+    return with_element(type, integer(format.storage_bits)) if format else type
+
+
+def _record_formats(op: ir.Operation) -> None:
+    if op.name == "narrow.convert":
+        sides = {"source_format": op.operands[0], "result_format": op.result}
+    else:
+        sides = {"lhs_format": op.operands[0], "rhs_format": op.operands[1]}
+    for attribute, value in sides.items():
+        if format := _coded_format(value.type):
+            op.attributes[attribute] = ir.TypeAttr.get(mlir_type(format))
+
+
+def _retype_attributes(op: ir.Operation) -> None:
+    if op.name in ("func.func", "gpu.func"):
+        type = op.attributes["function_type"].value
+        inputs, results = ([*map(_code_type, types)] for types in (type.inputs, type.results))
+        op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
+    elif op.name == "arith.constant":
+        _retype_constant(op, "value")
+    elif op.name == "memref.global":
+        op.attributes["type"] = ir.TypeAttr.get(_code_type(op.attributes["type"].value))
+        if "initial_value" in op.attributes:
+            _retype_constant(op, "initial_value")
+
+
+def _retype_constant(op: ir.Operation, name: str) -> None:
+    attribute = op.attributes[name]
+    if format := _coded_format(attribute.type):
+        codes, type = constant_array(attribute).view(format.code_dtype), _code_type(attribute.type)
+        if isinstance(type, ir.ShapedType):
+            op.attributes[name] = ir.DenseElementsAttr.get(codes.copy(), type=type)
+        else:
+            op.attributes[name] = ir.IntegerAttr.get(type, int(codes))
+
+
+def _resize(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """A cast between a format and its codes is now at most a change of width."""
+    if len(op.operands) != 1 or len(op.results) != 1:
+        return None
+    source, result = Val(op.operands[0]), Val(op.result)
+    if not all(isinstance(value.element, ir.IntegerType) for value in (source, result)):
+        return None
+    same_shape = with_element(source.type, result.element) == result.type
+    return [source.resize(result.width)] if same_shape else None

@@ -1,0 +1,106 @@
+"""Run-time checks where the IR's undefined behaviour would otherwise kill the process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from narrowfloat.dialect.traversal import defining_op, in_kernel
+from narrowfloat.dialect.types import shape_of
+from narrowfloat.lowering.control import require
+from narrowfloat.lowering.decompose import map_elements
+from narrowfloat.lowering.generic import dimension, dimensions, mixed_values
+from narrowfloat.lowering.rewriting import Rule, apply_rules, rebuild
+from narrowfloat.lowering.values import Index, Val, index, product, select
+from narrowfloat.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class InsertGuards(Pass):
+    """Checks dynamic sizes, slices and tensor indices at run time, and keeps integer division
+    from trapping."""
+
+    name = "narrow-insert-guards"
+
+    def apply(self, root: ir.Operation) -> None:
+        divisions = ("divsi", "divui", "remsi", "remui", "ceildivsi", "ceildivui", "floordivsi")
+        rules: dict[str, Rule] = {f"arith.{name}": _divide_safely for name in divisions}
+        rules |= dict.fromkeys(("tensor.cast", "memref.cast"), _check_cast)
+        rules |= dict.fromkeys(("tensor.expand_shape", "memref.expand_shape"), _check_expansion)
+        rules |= dict.fromkeys(("tensor.extract_slice", "tensor.insert_slice"), _check_slice)
+        rules |= dict.fromkeys(("tensor.extract", "tensor.insert"), _check_indices)
+        rules |= {"memref.subview": _check_slice, "tensor.concat": _check_concatenation}
+        apply_rules(root, {name: _on_host(rule) for name, rule in rules.items()})
+
+
+def _on_host(rule: Rule) -> Rule:
+    return lambda op: None if in_kernel(op) else rule(op)
+
+
+def _require_equal(actual: Index, expected: Index, message: str) -> None:
+    if not (isinstance(actual, int) and isinstance(expected, int)):
+        require(index(actual).eq(expected), f"dynamic sizes disagree: {message}")
+
+
+def _divide_safely(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """A division by zero, or one that overflows, has no defined result: it divides by one."""
+    divisor = defining_op(op.operands[1])
+    if divisor is not None and divisor.name == "arith.constant":
+        return None
+
+    def divide(a: Val, b: Val) -> ir.Value:
+        traps = b.eq(0)
+        if op.name.endswith("si"):
+            traps = traps | (b.eq(-1) & a.eq(1 << (a.width - 1)))
+        return rebuild(op, [a, select(traps, 1, b)], [a.type])[0]
+
+    return [map_elements(divide, list(op.operands), op.result.type)]
+
+
+def _check_cast(op: ir.Operation) -> None:
+    source = op.operands[0]
+    for position, (before, size) in enumerate(zip(shape_of(source), shape_of(op.result))):
+        if before is None and size is not None:
+            message = f"dimension {position} of {source.type} must be {size}"
+            _require_equal(dimension(source, position), size, message)
+
+
+def _check_expansion(op: ir.Operation) -> None:
+    source, *dynamic = op.operands
+    sizes = mixed_values(op.attributes["static_output_shape"], dynamic)
+    for position, group in enumerate(op.attributes["reassociation"]):
+        _require_equal(
+            dimension(source, position),
+            product([sizes[each.value] for each in group]),
+            f"dimension {position} of {source.type} must be the product of its new sizes",
+        )
+
+
+def _check_concatenation(op: ir.Operation) -> None:
+    first, *others = op.operands
+    for position in set(range(first.type.rank)) - {op.attributes["dim"].value}:
+        for other in others:
+            message = f"dimension {position} must be the same in all that are concatenated"
+            _require_equal(dimension(other, position), dimension(first, position), message)
+
+
+def _check_slice(op: ir.Operation) -> None:
+    whole, *dynamic = list(op.operands)[op.name == "tensor.insert_slice" :]
+    remaining = iter(dynamic)
+    offsets, sizes, strides = (
+        mixed_values(op.attributes[f"static_{kind}"], remaining)
+        for kind in ("offsets", "sizes", "strides")
+    )
+    for position, bounds in enumerate(zip(offsets, sizes, strides, dimensions(whole))):
+        if not all(isinstance(bound, int) for bound in bounds):
+            offset, size, stride, limit = map(index, bounds)
+            last = offset + (size - 1) * stride
+            inside = offset.compare("ult", limit) & last.compare("ult", limit) & (size > 0)
+            require(inside | size.eq(0), f"the slice leaves dimension {position} of {whole.type}")
+
+
+def _check_indices(op: ir.Operation) -> None:
+    tensor, *indices = list(op.operands)[op.name == "tensor.insert" :]
+    for position, (value, size) in enumerate(zip(indices, dimensions(tensor))):
+        message = f"the index is outside dimension {position} of {tensor.type}"
+        require(Val(value).compare("ult", size), message)

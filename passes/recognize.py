@@ -1,0 +1,119 @@
+"""Finds contractions by their indexing maps and body, whatever op they came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import memref
+
+from narrowfloat.dialect.diagnostics import remark
+from narrowfloat.dialect.formats import f32
+from narrowfloat.dialect.ops import before_widening, build_product_sum
+from narrowfloat.dialect.traversal import defining_op, in_kernel, operands_under, users
+from narrowfloat.dialect.types import format_of
+from narrowfloat.lowering.decompose import cast_float
+from narrowfloat.lowering.generic import (
+    Generic,
+    Operand,
+    build_generic,
+    build_loop_map,
+    is_elementwise,
+)
+from narrowfloat.lowering.rewriting import apply_rules, copy_op
+from narrowfloat.lowering.values import Val
+from narrowfloat.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class RecognizeContractions(Pass):
+    """Marks each `linalg.generic` that sums products with `narrow.product_sum`, which accumulates
+    in f32 and rounds once."""
+
+    name = "narrow-recognize-contractions"
+
+    def apply(self, root: ir.Operation) -> None:
+        apply_rules(root, {"linalg.generic": _recognize})
+
+
+def _recognize(op: ir.Operation) -> Sequence[ir.Value] | None:
+    generic = Generic(op)
+    if (factors := _multiplied(generic)) is None or in_kernel(op):
+        return None
+    factors = [before_widening(factor) for factor in factors]
+    format = format_of(generic.yielded[0].type)
+    walked = [
+        set().union(*(operand.walked for operand in _inputs_of(generic, factor).values()))
+        for factor in factors
+    ]
+    # Row-by-row dot products reuse nothing, so they run best as the reductions that they are.
+    if format == f32 and (
+        not all(walked) or (walked[0] == walked[1] and not all(generic.reductions))
+    ):
+        return None
+    if reason := _obstacle(generic, factors):
+        remark(op.location, f"runs as a plain reduction rather than a matmul kernel: {reason}")
+        return None
+
+    def body(lhs: Val, rhs: Val, initial: Val) -> list[Val]:
+        return [cast_float(cast_float(initial, f32) + Val(build_product_sum(lhs, rhs)), format)]
+
+    operands = [_as_operand(generic, factor, loops) for factor, loops in zip(factors, walked)]
+    results = build_generic(operands, generic.outputs, generic.reductions, body)
+    for operand in operands:
+        if not generic.on_tensors and operand not in generic.inputs:
+            memref.dealloc(operand.value)
+    return results
+
+
+def _multiplied(generic: Generic) -> list[ir.Value] | None:
+    """`x` and `y`, if the body is `output + x * y`."""
+    if not any(generic.reductions) or len(generic.outputs) != 1 or generic.product_sum:
+        return None
+    accumulator, total = generic.arguments[-1], defining_op(generic.yielded[0])
+    if total is None or users(accumulator) != [total]:
+        return None
+    others = [operand for operand in total.operands if operand != accumulator]
+    if total.name == "math.fma" and total.operands[2] == accumulator:
+        return others
+    product = defining_op(others[0]) if total.name in ("arith.addf", "arith.addi") else None
+    if product is None or product.name not in ("arith.mulf", "arith.muli"):
+        return None
+    return list(product.operands)
+
+
+def _inputs_of(generic: Generic, value: ir.Value) -> dict[ir.Value, Operand]:
+    """The inputs that `value` is computed from, by their block arguments."""
+    needed = {value}.union(*map(operands_under, generic.live_ops([value], effects=False)))
+    pairs = zip(generic.arguments, generic.inputs)
+    return {argument: operand for argument, operand in pairs if argument in needed}
+
+
+def _obstacle(generic: Generic, factors: Sequence[ir.Value]) -> str | None:
+    for value in (generic.yielded[0], *factors):
+        if (format := format_of(value.type)) is None or not f32.holds(format):
+            return f"it computes in {value.type}"
+    parallel = [loop for loop, reduces in enumerate(generic.reductions) if not reduces]
+    written = generic.outputs[0].loops
+    if len(written) != len(parallel) or set(written) != set(parallel):
+        return "its output is not indexed by exactly its parallel loops"
+    for op in generic.body:
+        if not is_elementwise(op):
+            return f"its body holds '{op.name}'"
+    return None
+
+
+def _as_operand(generic: Generic, factor: ir.Value, walked: set[int]) -> Operand:
+    """A factor that the body computes, say by narrowing an input, is computed beforehand."""
+    inputs = _inputs_of(generic, factor)
+    operand = inputs.get(factor)
+    if operand and isinstance(operand.value.type, ir.ShapedType) and None not in operand.loops:
+        return operand
+
+    def compute(*elements: Val) -> ir.Value:
+        values = dict(zip(inputs, elements))
+        for op in generic.live_ops([factor], effects=False):
+            copy_op(op, values)
+        return values.get(factor, factor)
+
+    loops = sorted(sorted(walked), key=generic.reductions.__getitem__)
+    return build_loop_map(generic, list(inputs.values()), factor.type, compute, loops)

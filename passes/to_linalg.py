@@ -1,0 +1,29 @@
+"""Brings all whole-tensor computation to one form."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from narrowfloat.lowering import decompose
+from narrowfloat.lowering.rewriting import apply_rules
+from narrowfloat.passes.base import Pass, run_upstream
+
+
+@dataclass(frozen=True)
+class ToLinalg(Pass):
+    """Rewrites `narrow` ops, tensor arithmetic, named `linalg` ops and `vector.contract` as
+    `linalg.generic`."""
+
+    name = "narrow-to-linalg"
+
+    def apply(self, root: ir.Operation) -> None:
+        rules = {
+            "narrow.convert": decompose.elementwise,
+            "narrow.ocp_to_fnuz": decompose.ocp_to_fnuz,
+            "narrow.scaled_matmul": decompose.scaled_matmul,
+            "linalg.softmax": decompose.softmax,
+            "tensor.splat": decompose.splat,
+            "vector.contract": decompose.vector_contract,
+        }
+        apply_rules(root, rules)
+        run_upstream(root, "convert-elementwise-to-linalg", "linalg-generalize-named-ops")

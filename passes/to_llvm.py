@@ -1,0 +1,98 @@
+"""The last step on a CPU: upstream's conversions to the LLVM dialect, and the C ABI."""
+
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import memref
+
+from narrowfloat.dialect.diagnostics import op_error
+from narrowfloat.dialect.traversal import is_public, nested_ops
+from narrowfloat.lowering.control import require
+from narrowfloat.lowering.generic import mixed_values
+from narrowfloat.lowering.rewriting import before, mark_parameter
+from narrowfloat.lowering.values import Val, constant, index, integer
+from narrowfloat.passes.base import Pass, run_upstream
+
+VECTORS_TO_1D = (
+    "func.func(lower-vector-mask,lower-vector-multi-reduction)",
+    "convert-vector-to-scf{full-unroll}",
+)
+MEMREFS_TO_FLAT = ("memref-expand", "expand-strided-metadata", "lower-affine")
+
+_C_LIBRARY = {"malloc", "free", "puts", "abort", "memcpy", "memmove", "memset"}
+
+
+@dataclass(frozen=True)
+class ToLlvm(Pass):
+    """Takes the result of `narrow-lower` for a CPU to the LLVM dialect, ready to translate."""
+
+    name = "narrow-to-llvm"
+    needs_module = True
+
+    def apply(self, root: ir.Operation) -> None:
+        for function in nested_ops(root, {"func.func"}):
+            _follow_c_abi(function)
+        for allocation in nested_ops(root, {"memref.alloc"}):
+            _check_allocation(allocation)
+        run_upstream(
+            root,
+            *VECTORS_TO_1D,
+            *MEMREFS_TO_FLAT,
+            "arith-expand",
+            "convert-scf-to-cf",
+            "convert-vector-to-llvm{enable-x86vector}",
+            "convert-to-llvm",
+            "reconcile-unrealized-casts",
+        )
+        require_llvm_dialect(root)
+
+
+def require_llvm_dialect(root: ir.Operation) -> None:
+    """Translating anything else to LLVM IR would abort the process."""
+    leftovers = [
+        op for op in nested_ops(root) if op != root and not op.name.startswith(("llvm.", "rocdl."))
+    ]
+    # A cast is only the trace that another op left.
+    leftovers.sort(key=lambda op: op.name == "builtin.unrealized_conversion_cast")
+    if leftovers:
+        raise op_error(leftovers[0], "has no lowering to LLVM")
+
+
+def needs_c_wrapper(type: ir.FunctionType) -> bool:
+    """Whether C can call it only through `_mlir_ciface_`, which takes pointers to structs."""
+    takes_memory = any(isinstance(each, ir.MemRefType) for each in (*type.inputs, *type.results))
+    return takes_memory or len(type.results) > 1
+
+
+def _follow_c_abi(function: ir.Operation) -> None:
+    type = function.attributes["function_type"].value
+    is_defined = len(function.regions[0].blocks) > 0
+    if is_defined and function.attributes["sym_name"].value in _C_LIBRARY:
+        raise op_error(function, "has the name of a C library function that compiled code calls")
+    if is_defined and not is_public(function):
+        function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+        return
+    if is_defined and needs_c_wrapper(type):
+        function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
+    # C compilers expect the caller to extend small integers, and fp8 travels as one.
+    for position, input in enumerate(() if is_defined else type.inputs):
+        if isinstance(input, ir.IntegerType) and input.width in (8, 16):
+            mark_parameter(function, "arg", position, "llvm.signext", ir.UnitAttr.get())
+        elif input == integer(1) or (isinstance(input, ir.FloatType) and input.width == 8):
+            mark_parameter(function, "arg", position, "llvm.zeroext", ir.UnitAttr.get())
+    if list(type.results) == [integer(1)]:
+        mark_parameter(function, "res", 0, "llvm.zeroext", ir.UnitAttr.get())
+
+
+def _check_allocation(op: ir.Operation) -> None:
+    type = op.result.type
+    with before(op):
+        sizes = mixed_values(type.shape, op.operands)
+        # Counted in floats, a size that is negative or overflows comes out as huge.
+        total = constant(ir.F64Type.get(), 1)
+        for size in sizes:
+            total = total * index(size).resize(64).cast("uitofp", total.type)
+        require(total < 2.0**52, f"cannot allocate {type}: a size is negative or too large")
+    with ir.InsertionPoint.after(op), op.location:
+        address = Val(memref.extract_aligned_pointer_as_index(op.result))
+        require(address.ne(0), f"out of memory: cannot allocate {type}")

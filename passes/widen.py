@@ -1,0 +1,79 @@
+"""Arithmetic on narrow types: compute wide, and round after every op."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from narrowfloat.dialect.formats import FloatFormat, f32, f64
+from narrowfloat.dialect.ops import ARITH_CASTS, build_convert, conversion_of
+from narrowfloat.dialect.traversal import nested_ops
+from narrowfloat.dialect.types import format_of, with_element
+from narrowfloat.lowering.decompose import cast_float
+from narrowfloat.lowering.rewriting import apply_rules, rebuild
+from narrowfloat.lowering.values import Val, select
+from narrowfloat.passes.base import Pass
+
+_ONLY_MOVES = {"arith.constant", "arith.select", "arith.bitcast"}
+_ALSO_COMPUTES = {
+    *("vector.reduction", "vector.multi_reduction", "vector.scan"),
+    *("vector.fma", "vector.outerproduct", "vector.contract", "gpu.subgroup_reduce"),
+}
+
+
+def computes(name: str) -> bool:
+    """Whether an op of this name interprets float operands, where others only move them."""
+    return name in _ALSO_COMPUTES or (
+        name.startswith(("arith.", "math.")) and name not in _ONLY_MOVES
+    )
+
+
+@dataclass(frozen=True)
+class WidenArithmetic(Pass):
+    """Computes each op on a narrow type in f32 and rounds its result. All casts become
+    `narrow.convert`, which no upstream pass folds away."""
+
+    name = "narrow-widen-arithmetic"
+
+    def apply(self, root: ir.Operation) -> None:
+        names = {name for name in {op.name for op in nested_ops(root)} if computes(name)}
+        rules = dict.fromkeys(names - {"arith.scaling_extf", "arith.scaling_truncf"}, _widen)
+        apply_rules(root, rules | dict.fromkeys(ARITH_CASTS, _as_convert))
+
+
+def _as_convert(op: ir.Operation) -> Sequence[ir.Value] | None:
+    conversion = conversion_of(op)
+    return None if conversion is None else [build_convert(op.operands[0], conversion)]
+
+
+def _narrow_format(value: ir.Value) -> FloatFormat | None:
+    format = format_of(value.type)
+    return format if format and format.is_narrow else None
+
+
+def _widen(op: ir.Operation) -> Sequence[ir.Value] | None:
+    if not any(map(_narrow_format, op.operands)) or op.parent.name == "vector.mask":
+        return None
+    if op.name in ("math.fma", "vector.fma"):
+        total = _fma_rounded_to_odd(*(cast_float(operand, f64) for operand in op.operands))
+        return [cast_float(total, format_of(op.result.type))]
+    # f32 has over twice the precision of these types, so rounding + - * / and sqrt again is exact.
+    operands = [cast_float(each, f32) if _narrow_format(each) else each for each in op.operands]
+    formats = list(map(_narrow_format, op.results))
+    types = [
+        with_element(result.type, ir.F32Type.get()) if format else result.type
+        for result, format in zip(op.results, formats)
+    ]
+    results = rebuild(op, operands, types)
+    return [cast_float(wide, format) if format else wide for wide, format in zip(results, formats)]
+
+
+def _fma_rounded_to_odd(a: Val, b: Val, c: Val) -> Val:
+    """The product is exact in f64. An inexact sum gets an odd last bit, so that it is no tie."""
+    product = a * b
+    total = product + c
+    from_c = total - product
+    error = (product - (total - from_c)) + (c - from_c)
+    bits = total.bits()
+    toward_zero = select((bits ^ error.bits()) < 0, bits - 1, bits)
+    return select(abs(error) > 0, toward_zero | 1, bits).bitcast(total.element)

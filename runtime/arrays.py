@@ -1,0 +1,157 @@
+"""From what users pass to arrays that compiled code can safely be given."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from narrowfloat.dialect import reference
+from narrowfloat.dialect.conversion import Number, number_format
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.formats import BY_DTYPE, FNUZ_OF_OCP, FloatFormat
+from narrowfloat.runtime.signature import Parameter
+
+Array = NDArray[Any]
+
+
+def as_array(value: Any, what: str) -> Array:
+    """`value` as an array, sharing the memory of an array or of a CPU torch tensor."""
+    if type(value) is np.ndarray:
+        return value
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _from_torch(torch, value, what)
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"{what} is not an array: {error}") from None
+
+
+def _from_torch(torch: Any, tensor: Any, what: str) -> Array:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise ArgumentError(
+            f"{what} must be a dense CPU tensor, not a {tensor.layout} one on {tensor.device}"
+        )
+    tensor = tensor.detach().resolve_neg()
+    try:
+        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        return tensor.view(getattr(torch, f"int{dtype.itemsize * 8}")).numpy().view(dtype)
+    except (TypeError, AttributeError):
+        raise ArgumentError(f"{what} is of {tensor.dtype}, which is not supported") from None
+
+
+def row_major(array: Array) -> Array:
+    """`array` itself if it is contiguous, aligned and in this machine's byte order."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+        return array
+    return allocating(array.astype, array.dtype.newbyteorder("="), "C")
+
+
+def allocating(make: Callable[[Any, Any], Array], first: Any, second: Any) -> Array:
+    try:
+        return make(first, second)
+    except (MemoryError, ValueError) as error:
+        raise ArgumentError(f"out of memory: {error}") from None
+
+
+def wrong_dtype(what: str, given: np.dtype[Any], wanted: np.dtype[Any]) -> ArgumentError:
+    have, want = BY_DTYPE.get(given), BY_DTYPE.get(wanted)
+    hint = ""
+    if {have, want} & FNUZ_OF_OCP.keys() and {have, want} & set(FNUZ_OF_OCP.values()):
+        hint = (
+            "; OCP and FNUZ formats read the same bits as different values, and "
+            "nf.ocp_to_fnuz converts from OCP exactly"
+        )
+    elif (
+        want and (given.kind in "iu" or given.type is np.void) and given.itemsize == wanted.itemsize
+    ):
+        hint = f"; if it holds the bits of {want}, say so with .view(ml_dtypes.{wanted})"
+    elif want and have:
+        hint = "; nf.cast converts"
+    return ArgumentError(f"{what} must have dtype {wanted}, not {given}{hint}")
+
+
+def source_format(dtype: np.dtype[Any], source: Any, what: str) -> Number:
+    """The format of an array's elements: its dtype's, or `source` if it holds that one's codes."""
+    dtype = dtype.newbyteorder("=")
+    if source is None:
+        return number_format(np.uint8 if dtype == np.bool_ else dtype)
+    format = number_format(source)
+    if dtype != format.array_dtype and dtype != getattr(format, "code_dtype", object):
+        raise wrong_dtype(f"{what}, whose source is {format},", dtype, format.array_dtype)
+    return format
+
+
+def as_argument(value: Any, parameter: Parameter, what: str) -> Array:
+    """Checks `value` against `parameter`. Its layout may still need `laid_out`."""
+    if parameter.shape == () and type(value) in (bool, int, float) and not parameter.written:
+        return _from_number(value, parameter, what)
+    array = as_array(value, what)
+    if array.dtype != parameter.dtype and not _same_elements(array.dtype, parameter):
+        raise wrong_dtype(f"{what} ({parameter.text})", array.dtype, parameter.dtype)
+    if array.shape != parameter.shape:
+        if array.ndim != len(parameter.shape):
+            raise ArgumentError(
+                f"{what} must have rank {len(parameter.shape)} ({parameter.text}), "
+                f"but its shape is {array.shape}"
+            )
+        if any(size not in (None, given) for size, given in zip(parameter.shape, array.shape)):
+            raise ArgumentError(f"{what} must fit {parameter.text}, but its shape is {array.shape}")
+    if parameter.written and (not array.flags.writeable or isinstance(value, list | tuple)):
+        raise ArgumentError(f"{what} ({parameter.text}) is written in place, but is read-only")
+    return array
+
+
+def _same_elements(dtype: np.dtype[Any], parameter: Parameter) -> bool:
+    """Byte order is mended by a copy, and MLIR's integers have no sign."""
+    wanted = parameter.dtype
+    if parameter.format is None and dtype.kind in "iu" and wanted.kind in "iu":
+        return dtype.itemsize == wanted.itemsize
+    return dtype.newbyteorder("=") == wanted
+
+
+def _from_number(number: float, parameter: Parameter, what: str) -> Array:
+    format: FloatFormat | None = parameter.format
+    try:
+        if format is not None:
+            return reference.encode(format, float(number)).view(parameter.dtype)
+        if not isinstance(number, float):
+            return np.array(number, parameter.dtype)
+    except OverflowError:
+        pass
+    raise ArgumentError(f"{what} is {number}, which {parameter.text} cannot hold")
+
+
+def laid_out(array: Array, parameter: Parameter) -> Array:
+    """`array` as the compiled code expects it: itself where possible, and else a copy."""
+    if parameter.strides is None:
+        array = row_major(array)
+        return array if array.dtype == parameter.dtype else array.view(parameter.dtype)
+    item = parameter.dtype.itemsize
+    fits = all(
+        given >= 0 and given % item == 0 and stride in (None, given // item)
+        for stride, given in zip(parameter.strides, array.strides)
+    )
+    if fits and array.flags.aligned and array.dtype == parameter.dtype:
+        return array
+    return _strided_copy(array, parameter)
+
+
+def _strided_copy(array: Array, parameter: Parameter) -> Array:
+    assert parameter.strides is not None
+    strides = list(parameter.strides)
+    known = [(size - 1) * abs(stride) for size, stride in zip(array.shape, strides) if stride]
+    extent = 1 + sum(max(reach, 0) for reach in known)
+    for axis in reversed(range(array.ndim)):
+        if strides[axis] is None:
+            strides[axis], extent = extent, extent * max(array.shape[axis], 1)
+    if any(stride is not None and stride < 0 for stride in strides):
+        raise ArgumentError(f"{parameter.text} has a negative stride, which is not supported")
+    memory = allocating(np.zeros, extent, parameter.dtype)
+    in_bytes = [(stride or 0) * memory.itemsize for stride in strides]
+    copy: Array = np.ndarray(array.shape, parameter.dtype, memory.view(np.uint8), 0, in_bytes)
+    copy[...] = array
+    return copy

@@ -1,0 +1,127 @@
+"""Entry points that take NumPy arrays, so that a call needs no marshalling in Python.
+
+An entry gets a C array of array objects: the arguments, then one array per result. A scalar or
+vector result is stored in its array. A buffer's array is int64 and receives the allocation that
+the caller now owns (or 0), the data pointer, the offset, the sizes and the strides.
+"""
+
+from collections.abc import Sequence
+
+from mlir import ir
+from mlir.dialects import func, llvm
+
+from narrowfloat.dialect.traversal import block_ops
+from narrowfloat.dialect.types import dtype_of, with_element
+from narrowfloat.lowering.values import Val, constant, emit, integer
+from narrowfloat.lowering.vectors import vector_of
+from narrowfloat.runtime.jit import KEEP, entry_symbol
+
+# NumPy's stable ABI: these fields follow the object's header, in words.
+_DATA, _SIZES, _STRIDES = (object.__basicsize__ // 8 + word for word in (0, 2, 3))
+
+
+def add_entries(module: ir.Operation, names: Sequence[str]) -> None:
+    """Gives each named function an entry, and hides all else so that LLVM may inline it."""
+    functions, body = {}, module.regions[0].blocks[0]
+    for op in block_ops(body):
+        if op.name == "func.func":
+            functions[op.attributes["sym_name"].value] = op
+            op.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    pointer = llvm.PointerType.get()
+    with ir.InsertionPoint(body), module.location:
+        func.FuncOp(KEEP, ([pointer], [pointer]), visibility="private")
+        for number, name in enumerate(names):
+            with functions[name].location:
+                entry = func.FuncOp(entry_symbol(number), ([pointer], []))
+                with ir.InsertionPoint(entry.add_entry_block()):
+                    _call(
+                        name, functions[name].attributes["function_type"].value, entry.arguments[0]
+                    )
+                    func.ReturnOp([])
+
+
+def _call(name: str, type: ir.FunctionType, arrays: ir.Value) -> None:
+    objects = [
+        _load(arrays, position, arrays.type)
+        for position in range(len(type.inputs) + len(type.results))
+    ]
+    arguments = [_argument(array, input) for array, input in zip(objects, type.inputs)]
+    call = func.CallOp(list(type.results), ir.FlatSymbolRefAttr.get(name), arguments)
+    for result, array in zip(call.results, objects[len(arguments) :]):
+        _deliver(Val(result), _load(array, _DATA, arrays.type))
+
+
+def _address(base: ir.Value, position: int, type: ir.Type) -> ir.Value:
+    return llvm.GEPOp(base.type, base, [], [position], type, None).result
+
+
+def _load(base: ir.Value, position: int, type: ir.Type) -> Val:
+    return Val(llvm.LoadOp(type, _address(base, position, type)).result)
+
+
+def _reinterpret(value: ir.Value, type: ir.Type) -> Val:
+    return emit("builtin.unrealized_conversion_cast", type, value)
+
+
+def _descriptor(type: ir.MemRefType) -> tuple[ir.Type, list[list[int]]]:
+    """The struct that a memref lowers to, and the paths of its fields."""
+    arrays = f", array<{type.rank} x i64>" * 2 if type.rank else ""
+    paths = [[0], [1], [2], *([field, axis] for field in (3, 4) for axis in range(type.rank))]
+    return ir.Type.parse(f"!llvm.struct<(ptr, ptr, i64{arrays})>"), paths
+
+
+def _stored_integer(type: ir.Type) -> ir.Type:
+    return integer(dtype_of(type).itemsize * 8)
+
+
+def _argument(array: ir.Value, type: ir.Type) -> ir.Value:
+    data, word = _load(array, _DATA, array.type), integer(64)
+    if not isinstance(type, ir.MemRefType):
+        return _load_value(data, type)
+    sizes, strides = (_load(array, field, array.type) for field in (_SIZES, _STRIDES))
+    item_bytes, offset = dtype_of(type).itemsize, type.get_strides_and_offset()[1]
+    if not ir.ShapedType.is_dynamic_size(offset):
+        data = Val(_address(data, -offset, _stored_integer(type)))
+    fields = [data, data, constant(word, max(offset, 0))]
+    fields += [_load(sizes, axis, word) for axis in range(type.rank)]
+    fields += [_load(strides, axis, word) // item_bytes for axis in range(type.rank)]
+    struct, paths = _descriptor(type)
+    descriptor = llvm.mlir_poison(struct)
+    for path, field in zip(paths, fields):
+        descriptor = llvm.insertvalue(descriptor, field, path)
+    return _reinterpret(descriptor, type)
+
+
+def _load_value(data: ir.Value, type: ir.Type) -> ir.Value:
+    stored = _stored_integer(type)
+    if not isinstance(type, ir.VectorType):
+        return _from_stored(_load(data, 0, stored), type)
+    lanes = constant(type, 0).lanes
+    flat = Val(llvm.LoadOp(vector_of(lanes, stored), data, alignment=1).result)
+    return emit("vector.shape_cast", type, _from_stored(flat, type.element_type))
+
+
+def _from_stored(bits: Val, element: ir.Type) -> Val:
+    if isinstance(element, ir.IndexType):
+        return bits.to_index()
+    if isinstance(element, ir.IntegerType) and not element.is_signless:
+        return _reinterpret(bits, with_element(bits.type, element))
+    return bits.resize(element.width).bitcast(element)
+
+
+def _deliver(result: Val, data: ir.Value) -> None:
+    if isinstance(result.type, ir.MemRefType):
+        struct, paths = _descriptor(result.type)
+        descriptor = _reinterpret(result, struct)
+        for position, path in enumerate(paths):
+            field = llvm.extractvalue(data.type if position < 2 else integer(64), descriptor, path)
+            if position == 0:
+                field = func.CallOp([data.type], ir.FlatSymbolRefAttr.get(KEEP), [field]).result
+            llvm.StoreOp(field, _address(data, position, integer(64)))
+        return
+    if result.shape is not None:
+        result = emit("vector.shape_cast", vector_of(result.lanes, result.element), result)
+    if isinstance(result.element, ir.IntegerType) and not result.element.is_signless:
+        result = _reinterpret(result, with_element(result.type, integer(result.width)))
+    bits = result.bits() if result.is_float else result
+    llvm.StoreOp(bits.resize(_stored_integer(result.type).width), data, alignment=1)
