@@ -212,3 +212,24 @@ def _median(op: ir.Operation, machine: Machine) -> Step:
         least(least(a, b), c),
         most(least(a, b), least(most(a, b), c)),
     )
+
+
+@AMDGPU("llvm.call_intrinsic")
+def _permute_bytes(op: ir.Operation, machine: Machine) -> Step:
+    """Selectors 0-7 pick a byte, 8-11 spread a half word's sign, 12 gives 0 and the rest 0xFF."""
+    if (name := op.attributes["intrin"].value) != "llvm.amdgcn.perm":
+        raise Fault(f"calls {name}, which the simulator lacks")
+
+    def step(*operands: Array) -> Array:
+        high, low, selectors = (np.asarray(x).astype(np.int64) & _U32 for x in operands)
+        both, result = high << 32 | low, np.int64(0)
+        for shift in range(0, 32, 8):
+            selector = selectors >> shift & 0xFF
+            byte = both >> 8 * (selector & 7)
+            if np.any(selector >= 8):
+                sign = -(both >> 16 * (selector & 3) + 15 & 1)
+                byte = np.select([selector < 8, selector < 12, selector == 12], [byte, sign, 0], -1)
+            result = result | (byte & 0xFF) << shift
+        return result.astype(operands[0].dtype)
+
+    return step

@@ -100,7 +100,7 @@ def _for(op: ir.Operation, machine: Interpreter) -> Step:
     read = unsigned if "unsignedCmp" in op.attributes else np.asarray
 
     def step(*operands: Any) -> Any:
-        (counter, stop, stride), carried = map(machine.settle, operands[:3]), operands[3:]
+        (counter, stop, stride), carried = map(machine.settle, operands[:3]), [*operands[3:]]
         machine.refuse(read(stride) <= 0, "has step {}, which is not positive", stride)
         state = machine.state
         outer = state.active

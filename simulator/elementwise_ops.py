@@ -66,7 +66,7 @@ def choose(condition: Array, chosen: Array, other: Array, rank: int = 0) -> Arra
         return chosen if condition else other
     if isinstance(chosen, MemRef):
         return chosen.where(condition, other)
-    bits = np.where(per_element(condition, rank), unsigned(chosen), unsigned(other))
+    bits: Array = np.where(per_element(condition, rank), unsigned(chosen), unsigned(other))
     return bits.view(chosen.dtype)
 
 

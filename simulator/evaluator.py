@@ -15,7 +15,7 @@ from narrowfloat.simulator.elementwise_ops import ELEMENTWISE, float_format, fun
 from narrowfloat.simulator.interpreter import Interpreter, Rule, Step, keyword
 from narrowfloat.simulator.numbers import Array, as_f64, round_to, signed
 
-MATH_ULPS = 8
+MATH_ULPS = 2
 """How far a transcendental op may be off before it is rounded, in units of f32, or of f64."""
 
 _POLES = ("math.absf", "arith.divf", "math.powf")

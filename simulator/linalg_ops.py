@@ -85,6 +85,23 @@ def _index(op: ir.Operation, machine: Evaluator) -> Step:
     return lambda: machine.loops[loop]
 
 
+def _combination(result: ir.Value, output: ir.Value) -> tuple[str, list[ir.Value]]:
+    """The op by which `result` adds a term to `output`, and that term or its two float factors."""
+    op = defining_op(result)
+    operands = [] if op is None else list(op.operands)
+    if op is not None and op.name == "math.fma" and operands[2] == output:
+        return "arith.addf", operands[:2]
+    if op is None or op.name not in (*ANY_ORDER, "arith.addf", "arith.mulf"):
+        return "", []
+    if output not in operands:
+        return "", []
+    term = operands[1 - operands.index(output)]
+    product = defining_op(term)
+    if product is not None and (op.name, product.name) == ("arith.addf", "arith.mulf"):
+        return op.name, list(product.operands)
+    return op.name, [term]
+
+
 class _Structured:
     def __init__(self, op: ir.Operation, machine: Evaluator) -> None:
         self.machine, self.block = machine, op.regions[0].blocks[0]
@@ -121,21 +138,14 @@ class _Structured:
         if not (axes := self.maps[slot].unused):
             body = self._slice([result])
             return body and (lambda arguments, sizes: body(*arguments)[0])
-        combiner = defining_op(result)
-        operands = list(combiner.operands) if combiner is not None else []
-        if combiner is None or len(operands) != 2 or self.arguments[slot] not in operands:
+        name, terms = _combination(result, self.arguments[slot])
+        if not terms or (factors := self._slice(terms)) is None:
             return None
-        term = operands[1 - operands.index(self.arguments[slot])]
-        product = defining_op(term)
-        if product is not None and (combiner.name, product.name) == ("arith.addf", "arith.mulf"):
-            self.is_contraction, terms = len(self.yielded) == 1, list(product.operands)
+        if len(terms) == 2:
+            self.is_contraction = len(self.yielded) == 1
             combine = contraction(self.machine, result.type, [term.type for term in terms])
-        elif combiner.name in (*ANY_ORDER, "arith.addf", "arith.mulf"):
-            terms, combine = [term], reduction(self.machine, combiner.name, result.type)
         else:
-            return None
-        if (factors := self._slice(terms)) is None:
-            return None
+            combine = reduction(self.machine, name, result.type)
         return lambda arguments, sizes: combine(arguments[slot], factors(*arguments), axes, sizes)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:

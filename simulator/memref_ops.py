@@ -10,7 +10,7 @@ from mlir import ir
 
 from narrowfloat.dialect.constants import constant_array
 from narrowfloat.dialect.types import dtype_of
-from narrowfloat.simulator.elementwise_ops import function_named
+from narrowfloat.simulator.elementwise_ops import choose, function_named
 from narrowfloat.simulator.interpreter import (
     Fault,
     Interpreter,
@@ -229,7 +229,7 @@ def _collapse_shape(op: ir.Operation, machine: Interpreter) -> Step:
     def stride_of(source: MemRef, group: list[int]) -> Array:
         stride = source.strides[group[0]]
         for axis in group[1:]:
-            stride = np.where(source.sizes[axis] == 1, stride, source.strides[axis])[()]
+            stride = choose(source.sizes[axis] == 1, stride, source.strides[axis])
         return stride
 
     return lambda source: replace(

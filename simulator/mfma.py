@@ -121,7 +121,7 @@ def _tags(values: Array, format: FloatFormat) -> Array:
 
 
 def _power_of_two(exponents: Array, dtype: type) -> Array:
-    info = np.finfo(dtype)  # type: ignore[var-annotated]
+    info = np.finfo(dtype)
     biased = np.clip(exponents, info.minexp, info.maxexp - 1) + (info.maxexp - 1)
     return (biased.astype(f"i{info.bits // 8}") << info.nmant).view(dtype)
 

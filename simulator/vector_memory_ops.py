@@ -116,7 +116,7 @@ def _gather_scatter(op: ir.Operation, machine: Interpreter) -> Step:
     def step(memref: MemRef, *rest: Array) -> Array:
         offsets, mask, values = (reshaped(v, len(shape), [math.prod(shape)]) for v in rest[-3:])
         # The offsets count elements from the origin, and may run on past its row.
-        first = sum(map(np.multiply, rest[:-3], memref.strides), np.int64(0))
+        first: Array = sum(map(np.multiply, rest[:-3], memref.strides), np.int64(0))
         reach = sum((size - 1) * stride for size, stride in zip(memref.sizes, memref.strides))
         flat = replace(memref, sizes=(reach + np.int64(1),), strides=(np.int64(1),))
         access = element_access(op, machine, flat, [first[..., None] + offsets], 1, mask)

@@ -214,7 +214,7 @@ def _create_mask(op: ir.Operation, machine: Interpreter) -> Step:
 
 @VECTOR("vector.constant_mask")
 def _constant_mask(op: ir.Operation, machine: Interpreter) -> Step:
-    mask = _mask(vector_shape(op.result.type), np.array(integers(op, "mask_dim_sizes")))
+    mask = _mask(vector_shape(op.result.type), mixed(integers(op, "mask_dim_sizes"), ()))
     return lambda: mask
 
 
