@@ -1,5 +1,6 @@
 """The package's exceptions. Imports nothing heavy, so that any module may use it."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -21,6 +22,13 @@ class Diagnostic:
     def headline(self) -> str:
         place = f"{self.file}:{self.line}:{self.column}: " if self.file is not None else ""
         return f"{place}{self.severity}: {self.message}"
+
+    @classmethod
+    def from_headline(cls, text: str) -> "Diagnostic":
+        """The error whose `headline` a running program reported."""
+        if place := re.fullmatch(r"(.*?):(\d+):(\d+): error: (.*)", text, re.DOTALL):
+            return cls("error", place[4], place[1], int(place[2]), int(place[3]))
+        return cls("error", text.removeprefix("error: "))
 
     def __str__(self) -> str:
         return "\n".join([self.headline, *map(str, self.notes)])

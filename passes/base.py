@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from mlir import ir
 from mlir.passmanager import PassManager
 
-from narrowfloat.dialect.diagnostics import mlir_errors, op_error
+from narrowfloat.dialect.diagnostics import from_mlir, mlir_errors, op_error
+from narrowfloat.dialect.errors import Diagnostic, SourceError
 from narrowfloat.lowering.targets import Target, parse_target
 
 
@@ -51,4 +52,20 @@ class TargetPass(Pass):
 
 def run_upstream(root: ir.Operation, *passes: str) -> None:
     """Runs upstream passes, given as pipeline text, on `root`."""
-    PassManager.parse(f"{root.name}({','.join(passes)})").run(root)
+    manager, context = PassManager.parse(f"{root.name}({','.join(passes)})"), root.context
+    errors = []
+
+    def collect(found: ir.Diagnostic) -> bool:
+        if is_error := found.severity == ir.DiagnosticSeverity.ERROR:
+            errors.append(from_mlir(found))
+        return is_error
+
+    # Left to the bindings, an error from a pass that then succeeds would abort the process.
+    previous, context.emit_error_diagnostics = context.emit_error_diagnostics, True
+    try:
+        with context.attach_diagnostic_handler(collect):
+            manager.run(root)
+    except ir.MLIRError as error:
+        raise SourceError(*errors or [Diagnostic("error", error.message)]) from None
+    finally:
+        context.emit_error_diagnostics = previous

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from narrowfloat.dialect.errors import NarrowError
+from narrowfloat.dialect.errors import Diagnostic, NarrowError, SourceError
 from narrowfloat.runtime.hip import TO_HOST, WITHIN_DEVICE, Hip
 from narrowfloat.runtime.hip_memory import Array, DeviceMemory
 from narrowfloat.runtime.manifest_expressions import Expression, evaluate, wrap
@@ -128,7 +128,7 @@ class _Call:
                     variables.update({name: value(each) for name, each in step["values"].items()})
                 case "check":
                     if not value(step["condition"]):
-                        raise NarrowError(step["message"])
+                        raise SourceError(Diagnostic.from_headline(step["message"]))
                 case "allocate":
                     shape = list(map(value, step["shape"]))
                     variables[step["name"]] = self._memory.allocate(shape, step["element_bytes"])
