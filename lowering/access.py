@@ -131,7 +131,7 @@ class Lanes:
             return self._offsets(view) + start
         type = vector_of(self.width, view.element)
         if not view.is_contiguous(self.axis):
-            return self.gather(view.buffer, start, self._offsets(view))
+            return self.gather(view.buffer, *self._scattered(view, start))
         if self.active is None:
             return Val(vector.load(type, view.buffer, [start]))
         return Val(vector.maskedload(type, view.buffer, [start], self.mask(), constant(type, 0)))
@@ -145,11 +145,19 @@ class Lanes:
         if self.width is None:
             memref.store(value, view.buffer, [start])
         elif not view.is_contiguous(self.axis):
-            vector.ScatterOp(None, view.buffer, [start], self._offsets(view), self.mask(), value)
+            start, offsets = self._scattered(view, start)
+            vector.ScatterOp(None, view.buffer, [start], offsets, self.mask(), value)
         elif self.active is None:
             vector.store(value, view.buffer, [start])
         else:
             vector.maskedstore(view.buffer, [start], self.mask(), value)
+
+    def _scattered(self, view: View, start: Val) -> tuple[Val, Val]:
+        """The base and the offsets of a gather or a scatter."""
+        if view.element != integer(1):
+            return start, self._offsets(view)
+        # Upstream folds offsets 0, 1, 2... into a plain access, which would pack the bits.
+        return start + 1, self._offsets(view) - 1
 
     def _offsets(self, view: View) -> Val:
         assert self.width is not None
