@@ -34,11 +34,11 @@ def _finite_power(base: Val, exponent: Extended) -> Val:
     result = bounded_exp2(
         product.replaced(abs(product.high) > limit, copysign(base.like(limit), product.high))
     )
-    if precision.paired:
-        return select(exponent.high.eq(2), base * base, result)
-    # A power can lie exactly between two f32. Rounding off the 12 noisy bits restores that tie.
-    spread = result * (2.0**12 + 1)
-    return spread - (spread - result)
+    if not precision.paired:
+        # A power can lie exactly between two f32. Rounding off the 12 noisy bits restores the tie.
+        spread = result * (2.0**12 + 1)
+        result = spread - (spread - result)
+    return select(exponent.high.eq(2), base * base, result)
 
 
 def _power(x: Val, exponent: Extended, odd: Val) -> Val:

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from math_cases import BINARY, UNARY, inputs, program
 
+import narrowfloat as nf
+
 # One op for each way of computing: the others are made of the same steps.
 CASES = [
     *((op, "f32") for op in ("math.exp", "math.tanh", "math.erf", "math.rsqrt", "math.floor")),
@@ -38,3 +40,20 @@ def test_no_library_function_is_called(op):
     name = op.partition(".")[2].replace("remf", "fmod").replace("powf", "pow")
     text = program(op, "f32").llvm_ir
     assert not re.search(rf"@(llvm\.)?{name}f?\b|\bfrem\b|llvm\.fmuladd|llvm\.fma\b", text)
+
+
+@pytest.mark.parametrize("op", BINARY)
+def test_vector_of_two_dimensions(op):
+    text = f"""
+    func.func @f(%a: tensor<2x3xf32>, %b: tensor<2x3xf32>) -> tensor<2x3xf32> {{
+      %i = arith.constant 0 : index
+      %pad = arith.constant 0.0 : f32
+      %x = vector.transfer_read %a[%i, %i], %pad : tensor<2x3xf32>, vector<2x3xf32>
+      %y = vector.transfer_read %b[%i, %i], %pad : tensor<2x3xf32>, vector<2x3xf32>
+      %r = {op} %x, %y : vector<2x3xf32>
+      %all = vector.transfer_write %r, %a[%i, %i] : vector<2x3xf32>, tensor<2x3xf32>
+      return %all : tensor<2x3xf32>
+    }}"""
+    x, y = np.random.default_rng(0).uniform(0, 9, (2, 2, 3)).astype(np.float32)
+    expected = program(op, "f32").run("f", x.ravel(), y.ravel())
+    np.testing.assert_array_equal(nf.compile(text).run("f", x, y).ravel(), expected)
