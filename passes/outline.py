@@ -158,7 +158,7 @@ def _add_device_function(function: ir.Operation, module: ir.Operation) -> None:
     for op in nested_ops(function, {"gpu.launch", "gpu.launch_func", "memref.get_global"}):
         raise op_error(op, f"cannot be in @{_name_of(function)}, which a kernel calls")
     with ir.InsertionPoint(module.regions[0].blocks[0]):
-        ir.SymbolTable.set_visibility(function.clone(), "private")
+        function.clone().attributes["sym_visibility"] = ir.StringAttr.get("private")
 
 
 def _prepare_launch(launch: ir.Operation, module: str, name: str) -> dict[str, ir.Attribute]:

@@ -7,9 +7,10 @@ from mlir.dialects import memref
 
 from narrowfloat.dialect.diagnostics import op_error
 from narrowfloat.dialect.traversal import is_public, nested_ops
+from narrowfloat.lowering import sub_byte
 from narrowfloat.lowering.control import require
 from narrowfloat.lowering.generic import mixed_values
-from narrowfloat.lowering.rewriting import before, mark_parameter
+from narrowfloat.lowering.rewriting import apply_rules, before, mark_parameter
 from narrowfloat.lowering.values import Val, constant, index, integer
 from narrowfloat.passes.base import Pass, run_upstream
 
@@ -34,10 +35,10 @@ class ToLlvm(Pass):
             _follow_c_abi(function)
         for allocation in nested_ops(root, {"memref.alloc"}):
             _check_allocation(allocation)
+        run_upstream(root, *VECTORS_TO_1D, *MEMREFS_TO_FLAT)
+        apply_rules(root, sub_byte.RULES)
         run_upstream(
             root,
-            *VECTORS_TO_1D,
-            *MEMREFS_TO_FLAT,
             "arith-expand",
             "convert-scf-to-cf",
             "convert-vector-to-llvm{enable-x86vector}",

@@ -8,6 +8,7 @@ from mlir.dialects.transform import interpreter
 
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.traversal import nested_ops
+from narrowfloat.lowering import sub_byte
 from narrowfloat.lowering.amdgpu import backend_limits, device_ops, kernel_abi
 from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.targets import GPUS, GpuTarget
@@ -80,10 +81,10 @@ def _convert(module: ir.Operation, target: GpuTarget) -> None:
         script = ir.Module.parse(_LOWER_REDUCTIONS_AND_MASKS)
         interpreter.apply_named_sequence(module, script.body.operations[0], script)
     apply_rules(module, device_ops.SOURCE_RULES)
+    run_upstream(module, *VECTORS_TO_1D, *MEMREFS_TO_FLAT)
+    apply_rules(module, sub_byte.RULES)
     run_upstream(
         module,
-        *VECTORS_TO_1D,
-        *MEMREFS_TO_FLAT,
         "arith-expand",
         "convert-scf-to-cf",
         "convert-vector-to-llvm{force-32bit-vector-indices=false}",

@@ -13,7 +13,7 @@ from mlir.dialects import llvm
 from narrowfloat.dialect.diagnostics import op_error
 from narrowfloat.dialect.traversal import is_used
 from narrowfloat.lowering.offload import load_value, stored_element
-from narrowfloat.lowering.values import Val, integer
+from narrowfloat.lowering.values import Val
 
 _SOURCES = "narrow.argument_sources"
 
@@ -113,7 +113,7 @@ def slots_of(kernel: ir.Operation) -> list[Slot]:
     arguments = kernel.regions[0].blocks[0].arguments
     for argument, operand, part in zip(arguments, sources[::2], sources[1::2]):
         is_address = isinstance(argument.type, llvm.PointerType)
-        size = byte_size(integer(64) if is_address else argument.type)
+        size = 8 if is_address else byte_size(argument.type)
         offset = -(-end // size) * size
         slots.append(Slot(operand, part, offset, size, is_address))
         end = offset + size
