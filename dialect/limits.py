@@ -30,14 +30,15 @@ def check_size(size: int, name: str) -> None:
         raise SourceError(Diagnostic("error", message, name))
 
 
-def skeleton_of(text: bytes) -> bytes:
+def _skeleton_of(text: bytes) -> bytes:
     """`text`, line for line, less its strings, comments and each `<` or `>` that is no bracket."""
     skeleton = _NOT_SYNTAX.sub(b" ", text)
     return skeleton.replace(b"->", b":").replace(b">=", b":").replace(b"<=", b":")
 
 
-def check_text(text: bytes, name: str) -> None:
-    skeleton = skeleton_of(text)
+def check_text(text: bytes, name: str) -> bytes:
+    """Raises if `text` is past a limit. Returns its skeleton."""
+    skeleton = _skeleton_of(text)
     found = (
         _deep_bracket(skeleton)
         or _long_shape(skeleton)
@@ -48,6 +49,7 @@ def check_text(text: bytes, name: str) -> None:
     if found:
         line, message = found
         raise SourceError(Diagnostic("error", message, name, line, 1))
+    return skeleton
 
 
 def open_brackets(skeleton: bytes) -> int:
@@ -75,18 +77,18 @@ def _deep_bracket(skeleton: bytes) -> tuple[int, str] | None:
             brackets = np.isin(np.frombuffer(block, np.uint8), list(_OPENING + _CLOSING))
             offset = start + np.flatnonzero(brackets)[np.argmax(depth > MAX_NESTING) - 1]
             message = f"the nesting is too deep: the limit is {MAX_NESTING} levels of brackets"
-            return _line_at(skeleton, offset), message
+            return line_at(skeleton, offset), message
     return None
 
 
 def _long_shape(skeleton: bytes) -> tuple[int, str] | None:
     """MLIR's lexer takes quadratic time over a shape."""
     if shape := re.search(rb"x(?:[0-9?]++x){%d}" % MAX_RANK, skeleton):
-        return _line_at(skeleton, shape.start()), f"the rank is past the limit of {MAX_RANK}"
+        return line_at(skeleton, shape.start()), f"the rank is past the limit of {MAX_RANK}"
     return None
 
 
-def _line_at(text: bytes, offset: int) -> int:
+def line_at(text: bytes, offset: int) -> int:
     return text.count(b"\n", 0, offset) + 1
 
 
@@ -98,7 +100,7 @@ def _long_expression(skeleton: bytes) -> tuple[int, str] | None:
     if b"+" * (MAX_AFFINE_OPERATORS + 1) not in marks.replace(b"\n", b""):
         return None
     start = marks.index(max(marks.split(b","), key=lambda stretch: stretch.count(b"+")))
-    line = _line_at(marks, marks.index(b"+", start))
+    line = line_at(marks, marks.index(b"+", start))
     return line, f"the expression is too long: the limit is {MAX_AFFINE_OPERATORS} operators"
 
 
@@ -117,7 +119,7 @@ def _large_alias(skeleton: bytes) -> tuple[int, str] | None:
             depth, size = max(depth, level + inner_depth), size + inner_size
         expansions[definition[1]] = depth, size
         if depth > MAX_NESTING or size > MAX_ALIAS_EXPANSION:
-            return _line_at(skeleton, definition.start()), (
+            return line_at(skeleton, definition.start()), (
                 f"alias {definition[1].decode()} expands too far: the limit is {MAX_NESTING} "
                 f"levels of nesting and {MAX_ALIAS_EXPANSION:,} parts"
             )
@@ -130,7 +132,7 @@ def _broken_name(text: bytes) -> tuple[int, str] | None:
         if _BEFORE_A_NAME.search(text, max(string.start() - 200, 0), string.start()):
             spelled = re.sub(rb"\\(?:([0-9A-Fa-f]{2})|.)", _unescape, string[0])
             if spelled.decode(errors="ignore").encode() != spelled:
-                return _line_at(text, string.start()), "a symbol or a location here is not UTF-8"
+                return line_at(text, string.start()), "a symbol or a location here is not UTF-8"
     return None
 
 

@@ -16,13 +16,19 @@ from narrowfloat.dialect.limits import (
     MAX_NESTING,
     check_size,
     check_text,
+    line_at,
     open_brackets,
-    skeleton_of,
 )
 from narrowfloat.dialect.traversal import child_ops, nested_ops
+from narrowfloat.dialect.trial import is_safe_to_read
 
 _UNNAMED = "-"
 """MLIR's name for a buffer in memory. The bindings cannot give it another."""
+
+_MALFORMED_LIST = re.compile(
+    rb"(permutation|dimensions)\s*+=\s*+"
+    rb"(?!array<|\[\s*+(?:\d{1,9}\s*+(?:,\s*+\d{1,9}\s*+)*+)?\])"
+)
 
 _HINTS = {
     r"linalg\.(batch_)?matmul_transpose_[ab]": (
@@ -81,7 +87,7 @@ def parse_module(
 
 
 def copy_module(module: ir.Module, context: ir.Context) -> ir.Module:
-    """A verified copy in `context`. Bytecode that was just written needs no vetting."""
+    """A verified copy in `context`. Bytecode that was just written needs no trial."""
     level = [module.operation]
     for _ in range(MAX_NESTING + 1):
         level = [inner for op in level for inner in child_ops(op)]
@@ -100,22 +106,34 @@ def _parse_text(text: bytes, name: str, context: ir.Context) -> ir.Module:
     if b"\0" in text:
         message = "this is not MLIR: it is neither UTF-8 text nor MLIR bytecode"
         raise SourceError(Diagnostic("error", message, name, 1, 1))
-    check_text(text, name)
+    skeleton = check_text(text, name)
+    _check_fragile_syntax(text, skeleton, name)
     try:
         with mlir_errors():
             module = ir.Module.parse(text, context)
     except SourceError as error:
         first, *rest = (_named(each, name) for each in error.diagnostics)
-        hint = _hint(first.message, _line(text, first.line)) or _syntax_hint(
-            first, skeleton_of(text)
-        )
+        hint = _hint(first.message, _line(text, first.line)) or _syntax_hint(first, skeleton)
         raise SourceError(_with_hint(first, hint), *rest) from None
     _name_locations(module, name)
     return module
 
 
+def _check_fragile_syntax(text: bytes, skeleton: bytes, name: str) -> None:
+    """linalg's parsers abort on a malformed `permutation` or `dimensions`, as in a cut-off file."""
+    if (found := _MALFORMED_LIST.search(skeleton)) and not is_safe_to_read(text):
+        message = f"expected a list of integers, as in `{found[1].decode()} = [1, 0]`"
+        error = Diagnostic("error", message, name, line_at(skeleton, found.start()), 1)
+        raise SourceError(_with_hint(error, _syntax_hint(error, skeleton)))
+
+
 def _parse_bytecode(data: bytes, name: str, context: ir.Context) -> ir.Module:
-    bytecode.vet(data, name)
+    if not is_safe_to_read(data):
+        message = (
+            "cannot read this MLIR bytecode: it is damaged, or its nesting is past the limit of "
+            f"{MAX_NESTING} levels"
+        )
+        raise SourceError(Diagnostic("error", message, name))
     try:
         return bytecode.load(data, context)
     except SourceError as error:

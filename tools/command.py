@@ -50,14 +50,17 @@ def run_command(program: str, work: Work, argv: Sequence[str] | None) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     if child := os.fork():
         return _supervise(program, child)
-    _prepare_child()
     try:
+        _prepare_child()
         status = _exit_status(program, work, sys.argv[1:])
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
+    except OSError as error:
+        # What stdout still holds would fail again when Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        return _fail(program, str(error))
     except Exception as error:
         if sys.flags.dev_mode:
             raise

@@ -1,5 +1,6 @@
 """A command's input files, and diagnostics that quote them as mlir-opt does."""
 
+import os
 import sys
 from collections.abc import Iterable
 
@@ -19,7 +20,7 @@ class Sources:
         """The name and content of a file, or of standard input for `-`."""
         from narrowfloat.dialect.parsing import read_source, read_stream
 
-        name = "<stdin>" if path == "-" else path
+        name = "<stdin>" if path == "-" else os.fsencode(path).decode(errors="replace")
         self._contents[name] = (
             read_stream(sys.stdin.buffer, name) if path == "-" else read_source(path)
         )

@@ -27,6 +27,7 @@ sys.exit(run_command("tool", work, None))"""
         ("os.abort()", "stopped on this input (Abort"),
         ("ctypes.string_at(0)", "stopped on this input (Segmentation fault"),
         ("bytearray(1 << 60)", "out of memory"),
+        ("open('')", "tool: error: [Errno 2]"),
         ("{}['key']", "internal error: KeyError"),
     ],
 )

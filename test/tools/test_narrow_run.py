@@ -155,7 +155,8 @@ def test_bad_arguments(narrow, source, arguments, phrase):
 def test_an_export_with_its_widened_data(narrow):
     stem = SHARED / "data" / "torch-mlir" / "mm_fnuz"
     narrow("run", f"{stem}.mlir", "--input", f"{stem}.npz", "--output=y.npy").succeeded()
-    np.testing.assert_allclose(np.load("y.npy"), np.load(f"{stem}.npz")["expected"], atol=1e-4)
+    result = np.load("y.npy").view(FNUZ).astype(np.float32)
+    np.testing.assert_array_equal(result, np.load(f"{stem}.npz")["expected"])
 
 
 SCALED = """

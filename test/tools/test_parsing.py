@@ -13,6 +13,8 @@ func.func @"débit net"(%x: f32) -> bf16 {
   return %y : bf16
 }
 """
+TRANSPOSE = """func.func @f(%m: memref<2x2xf32>) {
+  linalg.transpose ins(%m : memref<2x2xf32>) outs(%m : memref<2x2xf32>) permutation = """
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,8 @@ def test_a_front_ends_locations_are_kept(context):
     ("source", "message"),
     [
         (SOURCE[:90], "a.mlir:3:.*cut off"),
+        (TRANSPOSE + "[1, ", "a.mlir:2:.*list of integers.*cut off"),
+        (TRANSPOSE + "[x]\nreturn }", "a.mlir:2:.*list of integers"),
         ("name,weight\nx,1\n", "does not look like MLIR"),
         (SOURCE.encode("utf-16"), "neither UTF-8 text nor MLIR bytecode"),
         (b"\0" * 64, "not MLIR"),
