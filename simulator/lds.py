@@ -125,7 +125,7 @@ class _Visit:
     def refuse_unwritten(self, bad: Array) -> None:
         if bad.any():
             _, byte, lane = self._first(bad)
-            raise Fault(f"reads unwritten LDS: no wave has stored to byte {byte} yet{lane}")
+            self._report(Fault(f"reads unwritten LDS: no wave has stored to byte {byte} yet{lane}"))
 
     def refuse_others(self, history: Array, verb: str, other_verb: str) -> None:
         marks = self.marks(history)
@@ -138,11 +138,12 @@ class _Visit:
         position, byte, lane = self._first(bad)
         wave, op = divmod(int(marks[position]), 1 << _OP_BITS)
         other = "an atomic" if wave == _ATOMICS else f"wave {wave - 1}"
-        raise Fault(
-            f"has an LDS race: it {verb} byte {byte}, which {other} {other_verb} "
-            f"with no barrier in between{lane}",
-            diagnostic("note", list(self.ops)[op].location, f"{other} {other_verb} it here"),
-        )
+        race = f"it {verb} byte {byte}, which {other} {other_verb} with no barrier in between"
+        note = diagnostic("note", list(self.ops)[op].location, f"{other} {other_verb} it here")
+        self._report(Fault(f"has an LDS race: {race}{lane}", note))
+
+    def _report(self, fault: Fault) -> None:
+        self.access.machine.lanes.batch.report(fault.at(self.access.op))
 
     def _first(self, bad: Array) -> tuple[tuple[int, int], int, str]:
         """The first bad [run, byte], its byte in the allocation, and its lane in words."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
+from narrowfloat.dialect.errors import SourceError
 from narrowfloat.simulator import banks
 from narrowfloat.simulator.instructions import WAVE, Chip
 from narrowfloat.simulator.interpreter import Fault, Interpreter, Rule, State
@@ -36,6 +37,14 @@ class Batch:
     lds: dict[Any, MemRef] = field(default_factory=dict)
     exchanges: dict[ir.Operation, Array] = field(default_factory=dict)
     """Each wave's share of a reduction over the workgroup."""
+
+    held_back: list[SourceError] | None = None
+    """Where LDS faults wait, while a divergent barrier may yet turn out to be their cause."""
+
+    def report(self, error: SourceError) -> None:
+        if self.held_back is None:
+            raise error
+        self.held_back = self.held_back or [error]
 
     def pass_barrier(self, workgroups: Array) -> None:
         for memref in self.lds.values():

@@ -157,8 +157,8 @@ class MemRef:
         memref = cls.dense(buffer, array.dtype, array.shape)
         if not isinstance(layout, ir.StridedLayoutAttr):
             return memref
-        dynamic = ir.ShapedType.is_dynamic_stride_or_offset
-        offset = np.int64(0 if dynamic(layout.offset) else layout.offset)
+        dynamic = ir.ShapedType.get_dynamic_stride_or_offset()
+        offset = np.int64(0 if layout.offset == dynamic else layout.offset)
         strides = tuple(np.int64(stride // item) for stride in array.strides)
         return replace(memref, strides=strides, offset=offset, origin=before - offset * item)
 

@@ -174,11 +174,15 @@ def _to_elements(op: ir.Operation, machine: Interpreter) -> Step:
 @VECTOR("vector.shuffle")
 def _shuffle(op: ir.Operation, machine: Interpreter) -> Step:
     mask, rank = np.array(integers(op, "mask")), _rank(op.result)
-    scalars = _rank(op.operands[0]) == 0
+    shape = vector_shape(op.operands[0].type)
+    is_run = mask[0] >= 0 and (np.diff(mask) == 1).all()
+    key = (..., slice(mask[0], mask[-1] + 1) if is_run else mask, *[slice(None)] * (rank - 1))
+    if shape and mask.max() < shape[0]:
+        return lambda first, second: first[key]
 
     def step(*vectors: Array) -> Array:
-        parts = [vector[..., None] for vector in vectors] if scalars else vectors
-        return np.concatenate(_with_common_lanes(parts, rank), -rank).take(mask, -rank)
+        parts = vectors if shape else [vector[..., None] for vector in vectors]
+        return np.concatenate(_with_common_lanes(parts, rank), -rank)[key]
 
     return step
 

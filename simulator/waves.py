@@ -9,12 +9,16 @@ import contextvars
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from mlir import ir
 
-from narrowfloat.dialect.diagnostics import op_error
+from narrowfloat.dialect.diagnostics import diagnostic
+from narrowfloat.dialect.errors import SourceError
+from narrowfloat.dialect.traversal import ancestors
 from narrowfloat.simulator.instructions import WAVE
+from narrowfloat.simulator.interpreter import Fault
 from narrowfloat.simulator.machine import Batch, KernelState, Lanes, Machine
 from narrowfloat.simulator.numbers import Array
 
@@ -52,16 +56,19 @@ class WaveScheduler:
         count = machine.launch.waves
         self.arrivals = np.zeros((batch.count, count), np.int64)
         self.passed = np.zeros(batch.count, np.int64)
-        self.barriers: dict[int, ir.Operation | None] = dict.fromkeys(range(count))
+        self.barriers: dict[int, Any] = dict.fromkeys(range(count))
         """Where each unfinished wave waits."""
         self.turns = [threading.Semaphore(0) for _ in range(count)]
         self.paused = threading.Semaphore(0)
         self.error: BaseException | None = None
+        self.parting: tuple[int, ir.Operation] | None = None
+        """The wave and the innermost barrier where waves first waited in different places."""
+        batch.held_back = []
 
     def run(self) -> None:
         threads = [
             threading.Thread(target=contextvars.copy_context().run, args=(self._wave, wave))
-            for wave in self.barriers
+            for wave in range(len(self.turns))
         ]
         try:
             for thread in threads:
@@ -74,28 +81,36 @@ class WaveScheduler:
                 turn.release()
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join()
-        if error is not None:
-            raise error
+        if first := next(iter(self.batch.held_back or ()), error):
+            raise first
 
     def _round(self) -> None:
         waiting = self.arrivals > self.passed[:, None]
         ready = [wave for wave in self.barriers if not waiting[:, wave].any()]
         if not ready:
-            group, wave = map(int, np.argwhere(waiting)[0])
-            raise op_error(
-                self.barriers[wave],
-                f"is a divergent barrier: wave {int(waiting[group].argmin())} never arrives "
-                f"({self.machine.describe_workgroup(self.batch.first + group)}, "
-                f"wave {wave}, lane 0)",
-            )
+            raise self._divergence(waiting)
         for wave in ready:
             if self.error is None:
                 self.turns[wave].release()
                 self.paused.acquire()
         complete = self.arrivals.min(axis=1) > self.passed
         if complete.any():
+            if self.parting is None and len(set(self.barriers.values())) > 1:
+                self.parting = max(self.barriers.items(), key=lambda at: len([*ancestors(at[1])]))
             self.passed += complete
             self.batch.pass_barrier(complete)
+
+    def _divergence(self, waiting: Array) -> SourceError:
+        group, wave = map(int, np.argwhere(waiting)[0])
+        absent, stuck = int(waiting[group].argmin()), self.barriers[wave]
+        note = diagnostic("note", stuck.location, f"wave {wave} is left waiting here")
+        present, barrier = self.parting or (wave, stuck)
+        workgroup = self.machine.describe_workgroup(self.batch.first + group)
+        message = (
+            f"is a divergent barrier: wave {absent} passes fewer barriers than wave {wave} "
+            f"({workgroup}, wave {present}, lane 0)"
+        )
+        return Fault(message, *[note] * (barrier != stuck)).at(barrier)
 
     def _wave(self, wave: int) -> None:
         try:

@@ -182,7 +182,9 @@ def rows(body, source, type="memref<?xi32>"):
 DATA = np.arange(1, 11, dtype=np.int32)
 RAW_LOAD = "%v = amdgpu.raw_buffer_load {} %m[%at] {} : memref<?xi32>, i32 -> vector<4xi32>"
 FAT = "memref<?xi32, #amdgpu.address_space<fat_raw_buffer>>"
-MASK = "%left = affine.apply affine_map<(i) -> (10 - i)>(%first)\n%mask = vector.create_mask %left : vector<4xi1>\n"
+MASK = """%left = affine.apply affine_map<(i) -> (10 - i)>(%first)
+%mask = vector.create_mask %left : vector<4xi1>
+"""
 
 
 @pytest.mark.parametrize(

@@ -118,10 +118,13 @@ def test_shortcuts_equal_the_model(key, monkeypatch):
         for a, b, c in cases
         for bits, scale in ((8, 2**-8), (14, 1))
     ]
-    fast = [multiply(chip, row, *case) for case in cases]
+    outer, k = row.operand_layout()
+    rows, columns = row.result_layout()
+    cases = [(a[:, outer, k], b[:, k, outer], c[:, rows, columns]) for a, b, c in cases]
+    fast = [mfma.multiply(chip, row, *case, exact=True) for case in cases]
     monkeypatch.setattr(mfma, "_never_rounds", lambda *_: False)
     for case, result in zip(cases, fast):
-        assert_same_bits(result, multiply(chip, row, *case))
+        assert_same_bits(result, mfma.multiply(chip, row, *case, exact=True))
 
 
 @pytest.mark.parametrize(

@@ -119,8 +119,20 @@ def test_barrier_that_a_wave_skips():
     text = REVERSE.replace("gpu.terminator", "scf.if %first { gpu.barrier } // odd\ngpu.terminator")
     found = report(text)
     assert found.line == line_of(text, "// odd")
-    assert "divergent barrier: wave 1 never arrives" in found.message
+    assert "divergent barrier: wave 1 passes fewer barriers than wave 0" in found.message
     assert threading.active_count() == before
+
+
+def test_a_skipped_barrier_is_blamed_rather_than_the_race_that_follows():
+    found = report(REVERSE.replace("gpu.barrier //", "scf.if %first { gpu.barrier } //"))
+    assert found.line == line_of(REVERSE, "// filled")
+    assert "divergent barrier" in found.message
+
+
+def test_race_between_waves_that_are_a_barrier_apart():
+    text = REVERSE.replace("scf.for", "scf.if %first { gpu.barrier }\nscf.for")
+    text = text.replace("gpu.terminator", "scf.if %first {} else { gpu.barrier }\ngpu.terminator")
+    assert "LDS race" in report(text).message
 
 
 def test_waves_meet_at_barriers_in_different_branches():
