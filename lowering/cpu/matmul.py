@@ -19,7 +19,6 @@ from narrowfloat.lowering.cpu.micro_kernels import (
     PackedKernel,
     StreamingKernel,
     SweepKernel,
-    T,
 )
 from narrowfloat.lowering.cpu.micro_tiles import Strip
 from narrowfloat.lowering.cpu.micro_words import Multiplier
@@ -30,30 +29,32 @@ from narrowfloat.lowering.nest import delinearize
 from narrowfloat.lowering.targets import CpuTarget
 from narrowfloat.lowering.values import Index, Val, index, is_exactly, maximum, product, select
 
+_MOST_MIRRORED_COLUMNS = 16
+
 
 def emit_matmul(contraction: Contraction, target: CpuTarget, threads: int | None) -> None:
     multiplier = Multiplier.choose(contraction, target)
     if any(is_exactly(size, 0) for size in contraction.tail.sizes[:K]):
         return
     _remark_on_slow_paths(contraction)
-    mirror, m, n = contraction.transposed(), contraction.m, contraction.n
-    # Few columns are few rows of the mirror image. While N is unknown, only one is worth the code.
-    most = _most_streamed_rows(mirror, multiplier) if isinstance(n, int) else 1
-    is_mirrored = n <= most and n < m if isinstance(n, int) else n.eq(1) & (n < m)
-    if is_exactly(m, 1):
-        is_mirrored = False
-
-    def emit_mirrored() -> None:
-        sizes = list(mirror.tail.sizes)
-        sizes[M] = n if isinstance(n, int) else 1
-        known = replace(mirror, tail=replace(mirror.tail, sizes=tuple(sizes)))
-        _Matmul.choose(known, multiplier).emit(threads, f"{contraction}, transposed")
-
+    direct, mirrored = (_Matmul.choose(c, multiplier) for c in (contraction, _mirror(contraction)))
+    m, n, columns = contraction.m, contraction.n, mirrored.contraction.m
+    is_mirrored: Val | bool = False
+    if mirrored.streams is True and columns <= _MOST_MIRRORED_COLUMNS and not is_exactly(m, 1):
+        is_mirrored = n < m if isinstance(n, int) else n.eq(columns) & (n < m)
     branch(
         is_mirrored,
-        emit_mirrored,
-        lambda: _Matmul.choose(contraction, multiplier).emit(threads, str(contraction)),
+        lambda: mirrored.emit(threads, f"{contraction} with N = {columns}, transposed"),
+        lambda: direct.emit(threads, str(contraction)),
     )
+
+
+def _mirror(contraction: Contraction) -> Contraction:
+    """Few columns are few rows of the transpose. Of an unknown N, only 1 is worth the code."""
+    mirror = contraction.transposed()
+    *batch, m, n, k = mirror.tail.sizes
+    sizes = *batch, m if isinstance(m, int) else 1, n, k
+    return replace(mirror, tail=replace(mirror.tail, sizes=sizes))
 
 
 def _reads_along_k(contraction: Contraction, factor: Factor) -> bool:
@@ -64,12 +65,6 @@ def _reads_along_k(contraction: Contraction, factor: Factor) -> bool:
     if factor.view.is_contiguous(factor.axis):
         return False
     return factor.axis == M or isinstance(strides[factor.axis], int)
-
-
-def _most_streamed_rows(contraction: Contraction, multiplier: Multiplier) -> int:
-    if _reads_along_k(contraction, contraction.rhs):
-        return T("MD", multiplier.lanes * multiplier.depth)
-    return T("MS", 4)
 
 
 def _remark_on_slow_paths(contraction: Contraction) -> None:
@@ -112,10 +107,9 @@ class _Matmul:
     def choose(cls, contraction: Contraction, multiplier: Multiplier) -> "_Matmul":
         a_along_k = _reads_along_k(contraction, contraction.lhs)
         problem = multiplier, contraction.m, contraction.n, contraction.k, a_along_k
-        most = _most_streamed_rows(contraction, multiplier)
         kind = DotKernel if _reads_along_k(contraction, contraction.rhs) else SweepKernel
-        streams = contraction.m <= most
-        return cls(contraction, multiplier, kind(*problem, most), PackedKernel(*problem), streams)
+        streaming = kind(*problem)
+        return cls(contraction, multiplier, streaming, PackedKernel(*problem), streaming.suits())
 
     def emit(self, threads: int | None, title: str) -> None:
         explain(ir.Location.current, f"{title}: {self.multiplier}, {self._kernel_names()}")
@@ -140,14 +134,14 @@ class _Matmul:
     def _kernel_names(self) -> str:
         if isinstance(self.streams, bool):
             return str(self.streaming if self.streams else self.packed)
-        return f"{self.packed}; up to {self.streaming.most_rows} rows, {self.streaming}"
+        return f"{self.packed}; with few rows, {self.streaming}"
 
     def _scratch_layout(self, plan: Plan) -> list[tuple[Index, Index]]:
         """The rows and the stride of each part of a `_Scratch`."""
         blocking, pair = plan.blocking, self.multiplier.pair
-        a_rows, staged = blocking.strip_rows, self.multiplier.lanes
+        a_rows, staged = blocking.strip_rows, pair
         if not self.packed.a_along_k:
-            a_rows, staged = round_up(a_rows, pair), pair
+            a_rows = round_up(a_rows, pair)
         # Sums outlive their strip only if another block of K follows.
         is_deep = index(self.contraction.k) > blocking.depth
         return [
@@ -193,7 +187,9 @@ class _Matmul:
                     loop(0, sums.stride * blocking.strip_rows, self.multiplier.lanes) as word,
                 ):
                     sums.store(0, word, [self.multiplier.zeros()])
-                self._with_kernel(lambda kernel: kernel.multiply(strip, scratch.panels))
+                self._with_kernel(
+                    lambda kernel: kernel.multiply(strip, scratch.panels, scratch.staging)
+                )
                 with when(k + blocking.depth >= contraction.k):
                     self._finish(strip)
 

@@ -4,15 +4,25 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from math import lcm
 
 from narrowfloat.dialect.definition import SCALE_BLOCK
 from narrowfloat.lowering.control import branch, loop
 from narrowfloat.lowering.cpu.micro_tiles import Strip, add_dot_products, add_outer_products
 from narrowfloat.lowering.cpu.micro_words import WORD_BYTES, Multiplier
-from narrowfloat.lowering.cpu.packing import Words, pack_panels, padded_words, round_up
+from narrowfloat.lowering.cpu.packing import Words, pack_panels, padded_words, round_up, widen_along
 from narrowfloat.lowering.cpu.packing_source import Source
-from narrowfloat.lowering.values import Index, Val, ceil_div, maximum, minimum
+from narrowfloat.lowering.values import (
+    Index,
+    Val,
+    ceil_div,
+    index,
+    is_exactly,
+    maximum,
+    minimum,
+    select,
+)
 
 
 def T(name, default):
@@ -21,6 +31,7 @@ def T(name, default):
 
 LINE_WORDS = 16
 """Words in a cache line. Rows are padded by one, so that they fall into different cache sets."""
+_FEW_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class Kernel:
     def pack(self, b: Source, panels: Words, staging: Words) -> None:
         """Prepares a block of B for all the strips that meet it."""
 
-    def multiply(self, strip: Strip, panels: Words) -> None:
+    def multiply(self, strip: Strip, panels: Words, staging: Words) -> None:
         raise NotImplementedError
 
     def _even_depth(self, most: Index) -> Index:
@@ -111,7 +122,7 @@ class PackedKernel(Kernel):
     def _panels(self, b: Source, panels: Words) -> Words:
         return replace(panels, stride=padded_words(b.depth, self.multiplier) * self.width)
 
-    def multiply(self, strip: Strip, panels: Words) -> None:
+    def multiply(self, strip: Strip, panels: Words, staging: Words) -> None:
         panels = self._panels(strip.b, panels)
         packed_a = replace(strip.packed_a, stride=self._most_words + LINE_WORDS)
         lanes = self.multiplier.lanes
@@ -120,21 +131,18 @@ class PackedKernel(Kernel):
             number = column // self.width
             panel, a = replace(panels.at(number), stride=self.width), packed_a.at(row)
 
-            def load_b(word: Val) -> list[Val]:
-                return [panel.load(word, start) for start in range(0, width, lanes)]
-
-            def look_ahead(k: Val) -> None:
+            def load_b(k: Val) -> list[list[Val]]:
+                word, starts = k // self.multiplier.depth, range(0, width, lanes)
                 if self.a_along_k and T("PA", 1):
                     for line in range(2):
                         strip.a.prefetch(self.rows + (number * 2 + line).min(self.rows - 1), k)
                 if T("PS", 1):
-                    strip.sums.prefetch(self.rows, number * 512 + k // self.multiplier.depth)
+                    strip.sums.prefetch(self.rows, number * 512 + word)
+                return [[panel.load(word + u, start) for start in starts] for u in range(T("U", 2))]
 
             a_rows = [a.at(line) for line in range(self.rows)]
-            span = 0, strip.b.depth
-            add_outer_products(
-                strip, row, column, a_rows, width // lanes, load_b, span, T("U", 2), look_ahead
-            )
+            span, stride = (0, strip.b.depth), T("U", 2) * self.multiplier.depth
+            add_outer_products(strip, row, column, a_rows, width // lanes, load_b, span, stride)
 
         with loop(0, strip.a.lines, self.rows) as row:
             _cover(strip.b.lines, self.n, self.width, self.multiplier.pair, partial(tile, row))
@@ -145,11 +153,12 @@ class StreamingKernel(Kernel):
     """With few rows, each element of B is used too seldom to repay packing it: B is read once,
     in the order of its memory, and widened in registers."""
 
-    most_rows: int
-
     @property
     def rows(self) -> int:
-        return min(self.most_rows, 4, max(self.m, 1) if isinstance(self.m, int) else 4)
+        return min(self.m, _FEW_ROWS) if isinstance(self.m, int) else _FEW_ROWS
+
+    def suits(self) -> Val | bool:
+        return self.m <= T("MS", _FEW_ROWS)
 
     def _blocking(self, most_depth: Index, most_columns: Index, least_columns: int) -> Blocking:
         depth = self._even_depth(most_depth)
@@ -157,40 +166,74 @@ class StreamingKernel(Kernel):
         a_stride = depth // self.multiplier.depth + LINE_WORDS
         return Blocking(depth, rows, most_columns, least_columns, rows, 1, a_stride, 0)
 
-    def _cover_rows(self, strip: Strip, tile: Callable[[Val, list[Words]], None]) -> None:
-        def rows(row: Val, count: int) -> None:
-            tile(row, [strip.packed_a.at(strip.a.clamped(row + line)) for line in range(count)])
-
-        _cover(strip.a.lines, self.m, self.rows, 1, rows)
-
 
 @dataclass(frozen=True)
 class DotKernel(StreamingKernel):
-    """For a B that is contiguous along K."""
+    """For a B that is contiguous along K. One row of A meets B in registers; for more, a few
+    columns at a time are widened into L1, since widening costs as much as four rows' products."""
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.width} tiles of dot products with B widened in registers"
+        if is_exactly(self.m, 1):
+            return "dot products with B widened in registers"
+        return f"{self.rows}x{self.width} tiles of dot products"
 
     @property
     def width(self) -> int:
-        return T("DW", self.multiplier.target.vector_registers // 8)
+        return self.multiplier.target.vector_registers * 3 // 16
+
+    @property
+    def _most_words(self) -> int:
+        """The widened columns take half of L1."""
+        return self.multiplier.target.l1_bytes // 2 // WORD_BYTES // self.width
+
+    def suits(self) -> Val | bool:
+        """All of A must stay in L2, and K be deep enough to repay adding up the lanes."""
+        if isinstance(self.m, int) and self.m <= _FEW_ROWS:
+            return True
+        fitting = self.multiplier.target.l2_bytes // 2 // WORD_BYTES // self._most_words
+        return self.m <= minimum(maximum(self.k // T("KD", 8), _FEW_ROWS), T("MD", fitting))
 
     def blocking(self) -> Blocking:
-        words = self.multiplier.target.l2_bytes // 4 // WORD_BYTES // self.most_rows
-        return self._blocking(min(words * self.multiplier.depth, 16384), 2048, 64)
+        most = choose(self._is_one_row, 16384, self._most_words * self.multiplier.depth)
+        return self._blocking(most, 2048, 64)
 
-    def multiply(self, strip: Strip, panels: Words) -> None:
-        with loop(0, strip.b.lines, self.width) as column:
+    @property
+    def _is_one_row(self) -> Val | bool:
+        return self.m <= 1
 
-            def tile(row: Val, a_rows: list[Words]) -> None:
-                def look_ahead(k: Val) -> None:
-                    if T("PD", 1):
-                        for line in range(self.width):
-                            strip.b.prefetch(column + (self.width + line), k)
+    def multiply(self, strip: Strip, panels: Words, staging: Words) -> None:
+        branch(self._is_one_row, lambda: self._one_row(strip), lambda: self._rows(strip, staging))
 
-                add_dot_products(strip, row, column, a_rows, self.width, look_ahead)
+    def _one_row(self, strip: Strip) -> None:
+        b, width = strip.b, 4
+        with loop(0, b.lines, width) as column:
+            lines = [b.clamped(column + line) for line in range(width)]
 
-            self._cover_rows(strip, tile)
+            def load_b(k: Val) -> list[list[Val]]:
+                for line in range(width, 2 * width):
+                    b.prefetch(column + line, k, self.multiplier.run)
+                return b.load_along(lines, k)
+
+            add_dot_products(strip, 0, column, [strip.packed_a], width, load_b, self.multiplier.run)
+
+    def _rows(self, strip: Strip, staging: Words) -> None:
+        b, step = strip.b, self.multiplier.lanes * self.multiplier.depth
+        # Each tile fetches its share of the next columns, so that memory is kept evenly busy.
+        tiles = index(ceil_div(strip.a.lines, self.rows))
+        share, pace = b.depth // tiles, ceil_div(step, tiles)
+        with loop(0, b.lines, self.width) as column:
+            widen_along(b, column, self.width, staging)
+            with loop(0, tiles) as tile:
+
+                def load_b(k: Val) -> list[list[Val]]:
+                    for line in range(self.width, 2 * self.width):
+                        b.prefetch(column + line, tile * share + k // step * pace)
+                    word = k // self.multiplier.depth
+                    return [[staging.load(line, word)] for line in range(self.width)]
+
+                row = tile * self.rows
+                a_rows = _packed_rows(strip, row, self.rows)
+                add_dot_products(strip, row, column, a_rows, self.width, load_b, step)
 
 
 @dataclass(frozen=True)
@@ -207,25 +250,33 @@ class SweepKernel(StreamingKernel):
     def blocking(self) -> Blocking:
         return self._blocking(4096, T("SC", 4096), 1024)
 
-    def multiply(self, strip: Strip, panels: Words) -> None:
+    def multiply(self, strip: Strip, panels: Words, staging: Words) -> None:
         b, multiplier, depth = strip.b, self.multiplier, T("SD", 16)
         with loop(0, b.depth, depth) as first, loop(0, b.lines, self.width) as column:
 
-            def load_b(word: Val) -> list[Val]:
+            def load_b(k: Val) -> list[list[Val]]:
+                for step in range(2):
+                    b.prefetch(column, k + (depth + step))
                 starts = range(0, self.width, multiplier.pair)
-                runs = [b.load_across(column + start, word * multiplier.depth) for start in starts]
-                return [words for codes in runs for words in b.words(codes)]
+                pairs = [b.load_across(column + start, k) for start in starts]
+                return [list(chain(*word)) for word in zip(*pairs)]
 
-            def look_ahead(k: Val) -> None:
-                if T("PW", 1):
-                    for step in range(multiplier.depth):
-                        b.prefetch(column, k + (depth + step))
-
-            def tile(row: Val, a_rows: list[Words]) -> None:
+            def tile(row: Val, count: int) -> None:
+                a_rows = _packed_rows(strip, row, count)
                 span, vectors = (first, b.depth.min(first + depth)), self.width // multiplier.lanes
-                add_outer_products(strip, row, column, a_rows, vectors, load_b, span, 1, look_ahead)
+                add_outer_products(strip, row, column, a_rows, vectors, load_b, span, 2)
 
-            self._cover_rows(strip, tile)
+            _cover(strip.a.lines, self.m, self.rows, 1, tile)
+
+
+def _packed_rows(strip: Strip, row: Val, count: int) -> list[Words]:
+    return [strip.packed_a.at(strip.a.clamped(row + line)) for line in range(count)]
+
+
+def choose(condition: Val | bool, chosen: Index, other: Index) -> Index:
+    if isinstance(condition, bool):
+        return chosen if condition else other
+    return select(condition, chosen, other)
 
 
 def _cover(

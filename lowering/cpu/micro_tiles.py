@@ -13,7 +13,7 @@ from narrowfloat.lowering.cpu.micro_words import Multiplier
 from narrowfloat.lowering.cpu.packing import Words
 from narrowfloat.lowering.cpu.packing_source import Source
 from narrowfloat.lowering.values import Index, Val, index, minimum
-from narrowfloat.lowering.vectors import shuffle
+from narrowfloat.lowering.vectors import concatenate, shuffle
 
 Step = Callable[[Val, list[Val]], list[Val]]
 """Adds the products at some `k` to a tile's sums."""
@@ -65,21 +65,19 @@ def add_outer_products(
     column: Index,
     a_rows: Sequence[Words],
     vectors: int,
-    load_b: Callable[[Val], list[Val]],
+    load_b: Callable[[Val], list[list[Val]]],
     span: tuple[Index, Index],
-    unroll: int = 1,
-    look_ahead: Callable[[Val], None] = lambda k: None,
+    stride: int,
 ) -> None:
-    """A tile whose lanes are columns: each word of A is broadcast against vectors of B."""
+    """A tile whose lanes are columns: each word of A is broadcast against `vectors` vectors of B.
+    At each step, `load_b` gives these for each word in `stride` elements along K."""
     multiplier = strip.multiplier
     rows = [row + number for number in range(len(a_rows))]
     columns = [column + number * multiplier.lanes for number in range(vectors)]
 
     def step(k: Val, sums: list[Val]) -> list[Val]:
-        look_ahead(k)
-        for number in range(unroll):
-            word = k // multiplier.depth + number
-            b, previous, sums = load_b(word), iter(sums), []
+        for number, b in enumerate(load_b(k)):
+            word, previous, sums = k // multiplier.depth + number, iter(sums), []
             for a_row in a_rows:
                 a = a_row.broadcast(0, word)
                 sums += [multiplier.accumulate(next(previous), a, words) for words in b]
@@ -91,7 +89,7 @@ def add_outer_products(
         strip,
         [corner.load(*place) for place in places],
         span,
-        unroll * multiplier.depth,
+        stride,
         step,
         lambda k: strip.scale_products(rows, columns, multiplier.lanes, k),
     )
@@ -105,34 +103,34 @@ def add_dot_products(
     column: Val,
     a_rows: Sequence[Words],
     width: int,
-    look_ahead: Callable[[Val], None],
+    load_b: Callable[[Val], list[list[Val]]],
+    stride: int,
 ) -> None:
-    """A tile whose lanes run along K, as B does in memory. They are added up at the end."""
-    multiplier, b = strip.multiplier, strip.b
+    """A tile whose lanes run along K, and are added up at the end. At each step, `load_b` gives
+    the vectors that hold `stride` elements of each of `width` columns."""
+    multiplier = strip.multiplier
     rows = [row + number for number in range(len(a_rows))]
-    lines = [b.clamped(column + number) for number in range(width)]
+    columns = [column + number for number in range(width)]
 
     def step(k: Val, sums: list[Val]) -> list[Val]:
-        look_ahead(k)
-        sums, word = list(sums), k // multiplier.depth
-        for j, codes in enumerate(b.load_along(lines, k)):
-            for half, words in enumerate(b.words(codes)):
-                for i, a_row in enumerate(a_rows):
-                    a = a_row.load(0, word + half * multiplier.lanes)
-                    sums[i * width + j] = multiplier.accumulate(sums[i * width + j], a, words)
+        for number, b in enumerate(zip(*load_b(k))):
+            word, previous, sums = k // multiplier.depth + number * multiplier.lanes, iter(sums), []
+            for a_row in a_rows:
+                a = a_row.load(0, word)
+                sums += [multiplier.accumulate(next(previous), a, words) for words in b]
         return sums
 
     totals = _sum_along_k(
         strip,
         [multiplier.zeros()] * (len(rows) * width),
-        (0, b.depth),
-        multiplier.run,
+        (0, strip.b.depth),
+        stride,
         step,
-        lambda k: strip.scale_products(rows, lines, None, k),
+        lambda k: strip.scale_products(rows, columns, None, k),
     )
     for i, place in enumerate(rows):
         sums = _add_lanes(totals[i * width : (i + 1) * width])
-        strip.sums.store(place, column, [strip.sums.load(place, column, width) + sums])
+        strip.sums.store(place, column, [strip.sums.load(place, column, sums.lanes) + sums])
 
 
 def _sum_along_k(
@@ -156,16 +154,16 @@ def _sum_along_k(
 
 
 def _add_lanes(vectors: list[Val]) -> Val:
-    """The sum of each vector's lanes, as one vector. Their number is a power of two."""
-    count = len(vectors)
-    while len(vectors) > 1:
-        evens = range(0, 2 * vectors[0].lanes, 2)
-        vectors = [
-            shuffle(first, second, evens) + shuffle(first, second, [lane + 1 for lane in evens])
-            for first, second in zip(vectors[::2], vectors[1::2])
-        ]
-    (sums,) = vectors
+    """The sum of each vector's lanes, as one vector, padded with zeros to a power of two."""
+    count = 1 << (len(vectors) - 1).bit_length()
+    vectors = vectors + [vectors[0].like(0)] * (count - len(vectors))
+    while len(vectors) > 1 and vectors[0].lanes > count // len(vectors):
+        vectors = [_add_neighbours(*pair, 2 * pair[0].lanes) for pair in zip(*[iter(vectors)] * 2)]
+    sums = concatenate(vectors)
     while sums.lanes > count:
-        evens = range(0, sums.lanes, 2)
-        sums = shuffle(sums, sums, evens) + shuffle(sums, sums, [lane + 1 for lane in evens])
+        sums = _add_neighbours(sums, sums, sums.lanes)
     return sums
+
+
+def _add_neighbours(first: Val, second: Val, lanes: int) -> Val:
+    return shuffle(first, second, range(0, lanes, 2)) + shuffle(first, second, range(1, lanes, 2))

@@ -46,13 +46,13 @@ class Multiplier:
 
     @property
     def pair(self) -> int:
-        """Words in two vectors, which are widened together."""
+        """Words in two vectors."""
         return 2 * self.lanes
 
     @property
     def run(self) -> int:
-        """Elements in two vectors."""
-        return self.pair * self.depth
+        """How many elements are widened together: a register of 8-bit ones."""
+        return self.target.vector_bytes
 
     @property
     def vector_type(self) -> ir.Type:
@@ -62,10 +62,10 @@ class Multiplier:
         return constant(self.vector_type, 0)
 
     def words(self, factor: Factor, codes: Val) -> list[Val]:
-        """A run of `factor`'s codes as two vectors of words."""
+        """A run of `factor`'s codes as vectors of words."""
         wide = codes if factor.format == self.format else factor.widen(codes, self.format).bits()
         words = reinterpret(wide, ir.F32Type.get())
-        return [part(words, start, self.lanes) for start in (0, self.lanes)]
+        return [part(words, start, self.lanes) for start in range(0, words.lanes, self.lanes)]
 
     def accumulate(self, sums: Val, a: Val, b: Val) -> Val:
         if self.format == f32:

@@ -53,26 +53,22 @@ def round_up(size: Index, multiple: Index) -> Index:
 
 def padded_words(depth: Index, multiplier: Multiplier) -> Index:
     """How many words a packed line of `depth` elements has, with the zeros that end it."""
-    return ceil_div(depth, multiplier.run) * multiplier.pair
+    return round_up(depth, multiplier.run) // multiplier.depth
 
 
 def pack_rows(source: Source, count: Index, rows: Words, staging: Words) -> None:
     """Packs `count` lines as a row each. `staging` has room for two vectors of lines."""
     multiplier = source.multiplier
     if source.along_k:
-        _widen_along(source, 0, count, rows)
+        widen_along(source, 0, count, rows)
         return
-    words, staging = (
-        padded_words(source.depth, multiplier),
-        replace(staging, stride=multiplier.pair),
-    )
-    with loop(0, count, multiplier.pair) as line:
-        with loop(0, words) as word:
-            source.prefetch(line, (word + _ROWS_AHEAD) * multiplier.depth)
-            staging.store(word, 0, source.words(source.load_across(line, word * multiplier.depth)))
-        with loop(0, multiplier.pair, multiplier.lanes) as half:
-            with loop(0, words, multiplier.lanes) as word:
-                _transpose(staging.at(word, half), rows.at(line + half, word))
+    lanes, pair = multiplier.lanes, multiplier.pair
+    words, staging = padded_words(source.depth, multiplier), replace(staging, stride=pair)
+    with loop(0, count, pair) as line:
+        with loop(0, words * multiplier.depth, 2) as k:
+            _widen_across(source, line, k, staging)
+        with loop(0, pair, lanes) as half, loop(0, words, lanes) as word:
+            _transpose(staging.at(word, half), rows.at(line + half, word))
 
 
 def pack_panels(source: Source, width: int, panels: Words, staging: Words) -> None:
@@ -83,29 +79,33 @@ def pack_panels(source: Source, width: int, panels: Words, staging: Words) -> No
     multiplier = source.multiplier
     words, lines = padded_words(source.depth, multiplier), round_up(source.lines, multiplier.pair)
 
-    def place(line: Val, word: Val) -> Words:
-        return replace(panels.at(line // width, word * width + line % width), stride=width)
+    def place(line: Val) -> Words:
+        return replace(panels.at(line // width, line % width), stride=width)
 
     if source.along_k:
         with loop(0, lines, multiplier.lanes) as line:
-            _widen_along(source, line, multiplier.lanes, staging)
+            widen_along(source, line, multiplier.lanes, staging)
             with loop(0, words, multiplier.lanes) as word:
-                _transpose(staging.at(0, word), place(line, word))
+                _transpose(staging.at(0, word), place(line).at(word))
         return
-    with loop(0, words) as word, loop(0, lines, multiplier.pair) as line:
-        k = word * multiplier.depth
-        for step in range(multiplier.depth):
-            source.prefetch(line, k + (_ROWS_AHEAD + step))
-        place(line, word).store(0, 0, source.words(source.load_across(line, k)))
+    with loop(0, words * multiplier.depth, 2) as k, loop(0, lines, multiplier.pair) as line:
+        _widen_across(source, line, k, place(line))
 
 
-def _widen_along(source: Source, first: Index, count: Index, rows: Words) -> None:
+def widen_along(source: Source, first: Index, count: Index, rows: Words) -> None:
+    """Widens `count` lines, from `first` on, into a row each."""
     multiplier = source.multiplier
     with loop(0, count) as row:
         line = source.clamped(row + first)
         with loop(0, source.depth, multiplier.run) as k:
-            (codes,) = source.load_along([line], k)
-            rows.store(row, k // multiplier.depth, source.words(codes))
+            rows.store(row, k // multiplier.depth, *source.load_along([line], k))
+
+
+def _widen_across(source: Source, line: Val, k: Val, target: Words) -> None:
+    for step in range(2):
+        source.prefetch(line, k + (_ROWS_AHEAD + step))
+    for number, vectors in enumerate(source.load_across(line, k)):
+        target.store(k // source.multiplier.depth + number, 0, vectors)
 
 
 def _transpose(source: Words, target: Words) -> None:

@@ -14,6 +14,8 @@ from narrowfloat.lowering.cpu.threads import at_function_entry
 from narrowfloat.lowering.values import Index, Val, constant, index, integer, is_exactly, select
 from narrowfloat.lowering.vectors import reinterpret, shuffle, splat, vector_of
 
+LINE_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Source:
@@ -44,28 +46,30 @@ class Source:
         """Lines past the edge repeat the last one; their products are never used."""
         return line.min(self.lines - 1)
 
-    def prefetch(self, line: Index, k: Index) -> None:
+    def prefetch(self, line: Index, k: Index, elements: int = 1) -> None:
         """The position may lie outside the factor: a prefetch cannot fault."""
-        prefetch(self.buffer, self.address(line, k))
+        for offset in range(0, elements, LINE_BYTES // self.element_bytes):
+            prefetch(self.buffer, self.address(line, k) + offset)
 
-    def load_along(self, lines: Sequence[Val], k: Val) -> list[Val]:
-        """The codes of a run along K, for each of `lines`."""
+    def load_along(self, lines: Sequence[Val], k: Val) -> list[list[Val]]:
+        """The words of a run along K, for each of `lines`."""
         runs = [(self.address(line, k), self.depth - k) for line in lines]
-        return self._load(runs, self.factor.view.strides[K], self.multiplier.run)
+        loaded = self._load(runs, self.factor.view.strides[K], self.multiplier.run)
+        return [self.multiplier.words(self.factor, codes) for codes in loaded]
 
-    def load_across(self, line: Val, k: Val) -> Val:
-        """The codes of the word at `k` of each of two vectors of lines."""
-        depth, pair = self.multiplier.depth, self.multiplier.pair
+    def load_across(self, line: Val, k: Val) -> list[list[Val]]:
+        """Two vectors of lines, for each word that the elements at `k` and `k + 1` make."""
+        pair = self.multiplier.pair
         runs = [
-            (self.address(line, k + step), select(k + step < self.depth, self.lines - line, 0))
-            for step in range(depth)
+            (self.address(line, k), select(k < self.depth, self.lines - line, 0))
+            for k in (k, k + 1)
         ]
-        rows = self._load(runs, self.factor.view.strides[self.factor.axis], pair)
-        order = [step * pair + lane for lane in range(pair) for step in range(depth)]
-        return rows[0] if depth == 1 else shuffle(rows[0], rows[1], order)
-
-    def words(self, codes: Val) -> list[Val]:
-        return self.multiplier.words(self.factor, codes)
+        first, second = self._load(runs, self.factor.view.strides[self.factor.axis], pair)
+        order = list(range(2 * pair))
+        if self.multiplier.depth == 2:
+            order = [position // 2 + position % 2 * pair for position in order]
+        vectors = self.multiplier.words(self.factor, shuffle(first, second, order))
+        return [vectors[start : start + 2] for start in range(0, len(vectors), 2)]
 
     def _load(self, runs: Sequence[tuple[Val, Val]], stride: Index, length: int) -> list[Val]:
         """Each run is an address and how many elements exist from there. The last has fewest."""
@@ -76,7 +80,8 @@ class Source:
 
         def partial() -> list[Val]:
             counts = [(start, count.max(0).min(length)) for start, count in runs]
-            if is_exactly(stride, 1) and self._has_masked_loads:
+            # Without AVX-512, LLVM expands a masked load into a branch for every lane.
+            if is_exactly(stride, 1) and "avx512bw" in self.multiplier.target.features:
                 return [self._load_masked(*run, length) for run in counts]
             return [self._load_elements(*run, stride, length) for run in counts]
 
@@ -86,12 +91,6 @@ class Source:
     @property
     def _code(self) -> ir.Type:
         return integer(self.buffer.width)
-
-    @property
-    def _has_masked_loads(self) -> bool:
-        """Elsewhere LLVM expands a masked load into a branch for every lane."""
-        is_bf16 = isinstance(self.buffer.element, ir.BF16Type)
-        return ("avx512bf16" if is_bf16 else "avx512bw") in self.multiplier.target.features
 
     def _load_masked(self, start: Val, count: Val, length: int) -> Val:
         ones = constant(integer(length), -1) >> (length - count).resize(length)

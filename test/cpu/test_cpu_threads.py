@@ -1,0 +1,141 @@
+import ctypes
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cpu_products import Product
+
+PRODUCT = Product("mk,nk->mn")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity and limits")
+
+
+def rounding_operands(product, m, n, k):
+    """Values of all magnitudes, so that the order of a sum shows in its bits."""
+    random = np.random.default_rng(0)
+    a, b, c = product.operands(m=m, n=n, k=k)
+    for x in (a, b):
+        x[...] = random.standard_normal(x.shape) * 2.0 ** random.integers(-6, 5, x.shape)
+    return a, b, c
+
+
+def multiply(product, threads, a, b, c):
+    c = c.copy()
+    product.compile("host", threads).run("product", a, b, c)
+    return c
+
+
+@pytest.mark.parametrize("layouts", ["mk,nk->mn", "mk,kn->mn"])
+def test_threads_do_not_change_a_bit(layouts):
+    product = Product(layouts)
+    for sizes in [
+        (300, 333, 1400),
+        (1, 2100, 2000),
+        (4, 2100, 1500),
+        (2100, 1, 2000),
+        (900, 40, 900),
+    ]:
+        operands = rounding_operands(product, *sizes)
+        assert (
+            multiply(product, None, *operands).tobytes()
+            == multiply(product, 1, *operands).tobytes()
+        )
+
+
+def test_several_python_threads_share_a_program():
+    operands = [PRODUCT.operands(m=200 + number, n=400, k=500) for number in range(6)]
+    expected = [multiply(PRODUCT, 1, *each) for each in operands]
+    PRODUCT.compile("host", None)
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda each: multiply(PRODUCT, None, *each), operands * 5))
+    np.testing.assert_equal(results, expected * 5)
+
+
+def run_alone(script):
+    """Runs `script` in a process where `works()` checks a matmul large enough for threads."""
+    prelude = """
+    import os, resource, time
+    from cpu_products import Product
+    import numpy as np
+    product = Product(static=(("m", 500), ("n", 500), ("k", 500)))
+    a, b, _ = product.operands()
+    expected = a.astype(np.float32) @ b.astype(np.float32).T
+    program = product.compile("host", None)
+    def works():
+        c = np.zeros_like(expected)
+        program.run("product", a, b, c)
+        return (c == expected).all()
+    """
+    subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(prelude) + textwrap.dedent(script)],
+        cwd=Path(__file__).parent,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        check=True,
+        timeout=120,
+    )
+
+
+def test_survives_fork():
+    run_alone("""
+    assert works()
+    if (child := os.fork()) == 0:
+        os._exit(not works())
+    assert os.waitpid(child, 0)[1] == 0 and works()
+    """)
+
+
+@linux
+def test_works_when_no_thread_can_be_made():
+    run_alone("""
+    import ctypes, threading
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+    assert libc.pthread_setattr_default_np(attributes) == 0
+    assert libc.pthread_create(ctypes.byref(ctypes.c_long()), None, libc.labs, None) != 0
+    assert works()
+    """)
+
+
+@linux
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two CPUs")
+def test_follows_the_affinity_at_each_call():
+    run_alone("""
+    def share_of_other_threads():
+        process, thread = time.process_time(), time.thread_time()
+        assert all(works() for _ in range(20))
+        return 1 - (time.thread_time() - thread) / (time.process_time() - process)
+    allowed = os.sched_getaffinity(0)
+    assert len(allowed) == 1 or share_of_other_threads() > 0.002
+    os.sched_setaffinity(0, [min(allowed)])
+    assert share_of_other_threads() < 0.002
+    """)
+
+
+class HeapUse(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ("a", "b", "c", "d", "mapped", "e", "f", "used", "g", "h")
+    ]
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc's mallinfo2")
+def test_leaks_neither_memory_nor_threads():
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapUse
+    calls = [PRODUCT.operands(m=3, n=9, k=9)] * 50 + [PRODUCT.operands(m=200, n=400, k=500)]
+
+    def use_after(rounds):
+        for operands in calls * rounds:
+            PRODUCT.compile("host", None).run("product", *operands)
+        heap = mallinfo()
+        return heap.mapped + heap.used, len(Path("/proc/self/maps").read_text().splitlines())
+
+    heap, mappings = use_after(2)
+    later_heap, later_mappings = use_after(200)
+    assert later_heap - heap < 100_000
+    assert later_mappings - mappings < 20
