@@ -9,6 +9,7 @@ from narrowfloat.dialect.diagnostics import op_error
 from narrowfloat.dialect.traversal import is_public, nested_ops
 from narrowfloat.lowering import sub_byte
 from narrowfloat.lowering.control import require
+from narrowfloat.lowering.cpu import masked_halves
 from narrowfloat.lowering.generic import mixed_values
 from narrowfloat.lowering.rewriting import apply_rules, before, mark_parameter
 from narrowfloat.lowering.values import Val, constant, index, integer
@@ -45,6 +46,7 @@ class ToLlvm(Pass):
             "convert-to-llvm",
             "reconcile-unrealized-casts",
         )
+        apply_rules(root, masked_halves.RULES)
         require_llvm_dialect(root)
 
 
