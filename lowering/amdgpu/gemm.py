@@ -1,5 +1,6 @@
 """A contraction as one MFMA kernel."""
 
+from dataclasses import replace
 from functools import partial, reduce
 from operator import and_
 
@@ -9,6 +10,7 @@ from narrowfloat.dialect.diagnostics import explain, remark
 from narrowfloat.lowering.amdgpu.block_scales import BlockScales
 from narrowfloat.lowering.amdgpu.epilogue import Epilogue
 from narrowfloat.lowering.amdgpu.launch import (
+    ACCESS_BYTES,
     MAX_GRID_THREADS,
     WORD_BYTES,
     Workgroup,
@@ -19,16 +21,16 @@ from narrowfloat.lowering.amdgpu.lds import CHUNK_WORDS, LdsTile
 from narrowfloat.lowering.amdgpu.main_loop import MainLoop
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, Mfma, instructions_for
 from narrowfloat.lowering.amdgpu.products import Products
-from narrowfloat.lowering.amdgpu.staging import Stager, Staging
+from narrowfloat.lowering.amdgpu.staging import Stager, Staging, has_run, wide_load_condition
 from narrowfloat.lowering.amdgpu.sweeps import is_empty
 from narrowfloat.lowering.amdgpu.tile_choice import best_plan, requested_plan
 from narrowfloat.lowering.amdgpu.tiles import Plan
 from narrowfloat.lowering.amdgpu.waves import Wave, count_groups, find_region
 from narrowfloat.lowering.amdgpu.windows import Window
-from narrowfloat.lowering.contraction import Contraction, K, M
-from narrowfloat.lowering.control import branch, carrying_loop
+from narrowfloat.lowering.contraction import Contraction, Factor, K, M
+from narrowfloat.lowering.control import branch
 from narrowfloat.lowering.targets import GpuTarget
-from narrowfloat.lowering.values import Index, Val, index, is_exactly, minimum, select
+from narrowfloat.lowering.values import index, is_exactly, minimum
 
 SKINNY_ROWS = 64
 """A dynamic M gets a second kernel, for sizes up to this."""
@@ -36,21 +38,39 @@ SKINNY_ROWS = 64
 
 def emit_gemm(contraction: Contraction, target: GpuTarget, tile: str | None) -> None:
     instructions = instructions_for(contraction.lhs.format, contraction.rhs.format, target)
-    choose = partial(best_plan, contraction, instructions, target)
     requested = None if tile is None else requested_plan(tile, contraction, instructions, target)
     if is_empty(contraction.tail.sizes[:K]):
         return
     _remark_on_slow_paths(contraction, instructions[0], target)
-    emit = partial(_emit_launch, contraction, target)
-    plan, m = requested or choose(contraction.m), contraction.m
-    if requested or isinstance(m, int) or (skinny := choose(SKINNY_ROWS // 2)) == plan:
-        emit(plan, "gemm")
-    else:
+
+    def emit_wide() -> None:
+        m, emit = contraction.m, partial(_emit_launch, contraction, target)
+        plan = requested or best_plan(contraction, instructions, target)
+        if requested or isinstance(m, int):
+            return emit(plan, "gemm")
+        skinny = best_plan(contraction, instructions, target, SKINNY_ROWS // 2)
         branch(
-            m > SKINNY_ROWS,
+            skinny == plan or m > SKINNY_ROWS,
             partial(emit, plan, "gemm"),
             partial(emit, skinny, "gemm_skinny", f" where M is at most {SKINNY_ROWS}"),
         )
+
+    def emit_by_element() -> None:
+        loose = replace(contraction, lhs=_without_runs(lhs), rhs=_without_runs(rhs))
+        plan = best_plan(loose, instructions, target, SKINNY_ROWS)
+        case = f" where a stride along K is under {ACCESS_BYTES} bytes"
+        _emit_launch(loose, target, plan, "gemm_by_element", case)
+
+    lhs, rhs = contraction.lhs, contraction.rhs
+    conditions = [wide_load_condition(factor, contraction.tail.sizes) for factor in (lhs, rhs)]
+    known_later = [condition for condition in conditions if condition is not None]
+    branch(not known_later or reduce(and_, known_later), emit_wide, emit_by_element)
+
+
+def _without_runs(factor: Factor) -> Factor:
+    """The same elements, with no stride that is known to be 1."""
+    strides = tuple(index(each) if is_exactly(each, 1) else each for each in factor.view.strides)
+    return replace(factor, view=replace(factor.view, strides=strides))
 
 
 def _remark_on_slow_paths(contraction: Contraction, mfma: Mfma, target: GpuTarget) -> None:
@@ -62,8 +82,7 @@ def _remark_on_slow_paths(contraction: Contraction, mfma: Mfma, target: GpuTarge
                 f"as {target.chip} has no MFMA for {lhs.format} x {rhs.format}"
             )
         size = contraction.tail.sizes[factor.axis]
-        has_run = factor.view.is_contiguous(K) or factor.view.is_contiguous(factor.axis)
-        if not has_run and not (is_exactly(size, 1) and is_exactly(contraction.k, 1)):
+        if not has_run(factor) and not (is_exactly(size, 1) and is_exactly(contraction.k, 1)):
             say(f"loads a {factor.format} operand by element, as no stride of it is known to be 1")
     if obstacle := contraction.tail.body.obstacle:
         say(f"runs its fused tail on scalars, as '{obstacle.name}' has no vector form")
@@ -116,24 +135,9 @@ def _emit_body(
     ]
     scales = BlockScales(contraction, region, wave, lds) if contraction.scales else None
     products = Products(plan, group, wave, lds, scales)
-
-    def run(start: Index, stop: Index, sums: list[Val]) -> list[Val]:
-        products.sums = sums
-        MainLoop(plan, group, stagers, products).run(start, stop)
-        return products.sums
-
-    k, sums = contraction.k, products.sums
-    conditions = [each for staging in stagings if (each := staging.whole_tiles_are_safe())]
-    if conditions:
-        # Where they are not, each tile is loaded with the care that the last one gets.
-        span = select(reduce(and_, conditions), index(k).max(1), plan.tile.k)
-
-        def run_span(start: Val, sums: list[Val]) -> list[Val]:
-            group.barrier()
-            return run(start, (start + span).min(k), sums)
-
-        sums = carrying_loop(0, k, span, sums, run_span)
-    else:
-        has_terms = k > 0 if isinstance(k, int) or scales else True
-        sums = branch(has_terms, partial(run, 0, k, sums), lambda: sums, [s.type for s in sums])
+    k, zeros = contraction.k, products.sums
+    # Block scales have no element to load when K is 0.
+    has_terms = k > 0 if isinstance(k, int) or scales else True
+    multiply = partial(MainLoop(plan, group, stagers, products).run, k)
+    sums = branch(has_terms, multiply, lambda: zeros, [each.type for each in zeros])
     Epilogue(contraction, plan, group, region, wave, lds).emit(sums)

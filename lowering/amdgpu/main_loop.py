@@ -58,34 +58,40 @@ class MainLoop:
         self._schedule = _Schedule.make(plan, products.rows)
         self._in_flight: list[Patches] = []
 
-    def run(self, start: Index, stop: Index) -> None:
-        """Adds the products from `start` to `stop` along K to the sums.
+    def run(self, depth: Index) -> list[Val]:
+        """The sums over a K of `depth`.
 
         The last tile, which alone may be partial, goes first, so the loop needs no mask.
         """
-        last = start + maximum(stop - start - 1, 0) // self._step * self._step
-        loaded = [stager.load_last(last, stop - last) for stager in self._stagers]
+        count = maximum(depth - 1, 0) // self._step
+        last = count * self._step
+        loaded = [stager.load_last(last, depth - last) for stager in self._stagers]
         for stager, patches in zip(self._stagers, loaded):
             for patch, loads in enumerate(patches):
                 stager.write(patch, loads)
-        has_loop = not is_exactly(last, 0)
-        if has_loop:
+        if is_exactly(count, 0):
+            self._multiply_tile(last, [])
+        else:
+            # The scalar unit has no ordered comparison of 64 bits.
+            tiles = index(count).resize(32)
             for stager in self._stagers:
-                descriptor = stager.descriptor(start, index(start) < last)
+                descriptor = stager.descriptor(0, tiles.ne(0))
                 self._in_flight.append([stager.load(descriptor, each) for each in stager.patches])
-        self._multiply_tile(last, [])
-        if has_loop:
-            iteration = partial(self._iteration, last)
-            self._restore(carrying_loop(start, last, self._step, self._state(), iteration))
+            self._multiply_tile(last, [])
+            iteration = partial(self._iteration, tiles)
+            self._restore(
+                carrying_loop(tiles.like(0), tiles, tiles.like(1), self._state(), iteration)
+            )
         _run(self._products.multiply(self._schedule.late))
+        return self._products.sums
 
-    def _iteration(self, last: Index, k: Val, carried: list[Val]) -> list[Val]:
+    def _iteration(self, tiles: Val, tile: Val, carried: list[Val]) -> list[Val]:
         self._restore(carried)
-        following = k + self._step
+        k, has_next = tile.to_index() * self._step, (tile + 1).ne(tiles)
         exchanges = [
             partial(self._exchange, stager, descriptor, patches, patch)
             for stager, patches in zip(self._stagers, self._in_flight)
-            for descriptor in [stager.descriptor(following, following < last)]
+            for descriptor in [stager.descriptor(k + self._step, has_next)]
             for patch in stager.patches
         ]
         self._group.barrier()

@@ -13,6 +13,7 @@ from narrowfloat.lowering.amdgpu.launch import (
 )
 from narrowfloat.lowering.amdgpu.lds import CHUNK_WORDS, WRITE_BYTES_PER_CYCLE, LdsTile
 from narrowfloat.lowering.amdgpu.mfma import BLOCK
+from narrowfloat.lowering.amdgpu.permutes import transpose, widen_to_bf16, widens_by_table
 from narrowfloat.lowering.amdgpu.sweeps import element_bytes
 from narrowfloat.lowering.amdgpu.tiles import Tile
 from narrowfloat.lowering.amdgpu.windows import Window, load
@@ -20,7 +21,25 @@ from narrowfloat.lowering.contraction import Factor, K
 from narrowfloat.lowering.control import carrying_loop
 from narrowfloat.lowering.nest import delinearize
 from narrowfloat.lowering.values import Index, Val, constant_vector, index, integer, select
-from narrowfloat.lowering.vectors import concatenate, lane, part, reinterpret, shuffle
+from narrowfloat.lowering.vectors import concatenate, from_lanes, lane, part, reinterpret
+
+
+def has_run(factor: Factor) -> bool:
+    """Whether it is contiguous along either axis, so that loads can be wide."""
+    return factor.view.is_contiguous(K) or factor.view.is_contiguous(factor.axis)
+
+
+def wide_load_condition(factor: Factor, sizes: Sequence[Index]) -> Val | None:
+    """What the running program must check before a kernel loads `factor` along its rows.
+
+    The main loop lets a load pass the last row, as that feeds only sums that are never stored.
+    It stays in the buffer if the next K, which always exists, is at least a load further on.
+    """
+    view, widest = factor.view, ACCESS_BYTES // element_bytes(factor.view)
+    stride, is_ragged = view.strides[K], not is_multiple(sizes[factor.axis], widest)
+    if view.is_contiguous(factor.axis) and is_ragged and not isinstance(stride, int):
+        return stride >= widest
+    return None
 
 
 @dataclass(frozen=True)
@@ -50,8 +69,10 @@ class Staging:
         if view.is_contiguous(K):
             return cls(factor, format, tile, lds, sizes[K], 1, min(widest, share))
         rows = min(widest, share * format.width // 32) if view.is_contiguous(factor.axis) else 1
-        if isinstance(stride := view.strides[K], int):
+        if isinstance(stride := view.strides[K], int) and not is_multiple(sizes[factor.axis], rows):
             rows = min(rows, floor_power_of_two(stride))
+        if rows * element_bytes(view) < WORD_BYTES:
+            rows = 1
         depth = min(share // rows, 8 * ACCESS_BYTES // format.width)
         return cls(factor, format, tile, lds, sizes[factor.axis], rows, depth)
 
@@ -73,15 +94,6 @@ class Staging:
     def is_ragged(self) -> bool:
         """Whether the contiguous axis may end inside a load."""
         return not is_multiple(self.length, self.width)
-
-    def whole_tiles_are_safe(self) -> Val | None:
-        """If only the running program can tell: whether the main loop's loads stay in the buffer.
-
-        A load that passes the last row feeds only sums that are never stored. It is inside the
-        buffer if the next K, which always exists, is at least a load further on.
-        """
-        stride = self.factor.view.strides[K]
-        return stride >= self.width if self.is_ragged and not isinstance(stride, int) else None
 
     def corner(self, patch: Index) -> tuple[Index, Index]:
         """A patch's first row and K. Neighbouring lanes first follow memory, as far as that keeps
@@ -168,18 +180,7 @@ class Stager:
 
     def write(self, patch: int, loads: Sequence[Val]) -> None:
         staging, (row, k) = self._staging, self._corners[patch]
-        source = integer(8 * element_bytes(staging.factor.view))
-        elements = concatenate([reinterpret(value, source) for value in loads])
-        if staging.rows > 1:
-            order = [
-                step * staging.rows + each
-                for each in range(staging.rows)
-                for step in range(staging.depth)
-            ]
-            elements = shuffle(elements, elements, order)
-        if staging.factor.format != staging.format:
-            elements = staging.factor.widen(elements, staging.format).bits()
-        words = reinterpret(elements, integer(32))
+        words = self._widened(self._by_rows(loads))
         per_row = words.lanes // staging.rows
         count = min(per_row, CHUNK_WORDS)
         for start in range(0, words.lanes, count):
@@ -187,6 +188,28 @@ class Stager:
             assert isinstance(line, int) and isinstance(word, int)
             place = staging.lds.moved(self._place, line, word + start % per_row)
             self._group.write(place, part(words, start, count))
+
+    def _by_rows(self, loads: Sequence[Val]) -> Val:
+        """A patch's bits, with K running fastest."""
+        if self._staging.rows == 1:
+            return concatenate(loads)
+        size = element_bytes(self._staging.factor.view)
+        return from_lanes(transpose([_lanes(each) for each in loads], size))
+
+    def _widened(self, bits: Val) -> Val:
+        """As words that hold the format of LDS."""
+        factor, format = self._staging.factor, self._staging.format
+        if widens_by_table(factor.format, format) and bits.lanes * bits.width >= 32:
+            codes = _lanes(reinterpret(bits, integer(32)))
+            return from_lanes([w for four in codes for w in widen_to_bf16(four, factor.format)])
+        if factor.format != format:
+            elements = reinterpret(bits, integer(8 * element_bytes(factor.view)))
+            bits = factor.widen(elements, format).bits()
+        return reinterpret(bits, integer(32))
+
+
+def _lanes(vector: Val) -> list[Val]:
+    return [lane(vector, position) for position in range(vector.lanes)]
 
 
 def _packed(bits: Val) -> Val:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 
 from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.formats import FloatFormat
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, Mfma
+from narrowfloat.lowering.amdgpu.staging import has_run
 from narrowfloat.lowering.amdgpu.sweeps import element_bytes
 from narrowfloat.lowering.amdgpu.tiles import SIMDS, Plan, Tile, parse_tile, standard_tiles
 from narrowfloat.lowering.contraction import Contraction, Factor, K
@@ -13,10 +15,16 @@ from narrowfloat.lowering.values import Index
 
 _UNKNOWN_SIZE = 4096
 _UNKNOWN_BATCH = 8
+_TOLERANCE = 1.15
+"""Among tiles that the model cannot tell apart, the earlier and larger moves less data."""
 _LOAD_LATENCY = 1000
+_BARRIER_CYCLES = 100
+"""Per step along K, for each SIMD that takes part."""
 _BYTES_PER_CYCLE = 32
 """What one compute unit draws from L2."""
-_LINE_BYTES = 64
+_LINE_BYTES = 128
+_WIDENED_PER_CYCLE = 10
+_ELEMENT_LOADS_PER_THREAD = 16
 
 
 def requested_plan(
@@ -29,15 +37,26 @@ def requested_plan(
 
 
 def best_plan(
-    contraction: Contraction, instructions: Sequence[Mfma], target: GpuTarget, m: Index
+    contraction: Contraction,
+    instructions: Sequence[Mfma],
+    target: GpuTarget,
+    m: int = _UNKNOWN_SIZE,
 ) -> Plan:
-    """The standard tile that suits the contraction best, were its M `m`."""
-    tiles = standard_tiles(instructions[0].element_bytes)
-    plans = (_plan(tile, contraction, instructions, target) for tile in tiles)
-    return min(
-        (plan for plan in plans if not plan.obstacle(target)),
-        key=lambda plan: _cycles(plan, contraction, target, m),
-    )
+    """The standard tile that suits the contraction best. `m` stands in for a dynamic M."""
+    rows, columns = _guess(contraction.m, m), _guess(contraction.n, _UNKNOWN_SIZE)
+    plans = [
+        _plan(tile, contraction, instructions, target)
+        for tile in standard_tiles(instructions[0].element_bytes)
+        if tile.m < 2 * max(rows, BLOCK) and tile.n < 2 * max(columns, BLOCK)
+        if _fits_registers(contraction.lhs, tile, tile.m)
+        if _fits_registers(contraction.rhs, tile, tile.n)
+    ]
+    cycles = {
+        plan: _cycles(plan, contraction, target, rows)
+        for plan in plans
+        if not plan.obstacle(target)
+    }
+    return next(plan for plan in cycles if cycles[plan] <= min(cycles.values()) * _TOLERANCE)
 
 
 def _plan(
@@ -48,29 +67,35 @@ def _plan(
     return next((plan for plan in plans if not plan.obstacle(target)), plans[-1])
 
 
-def _cycles(plan: Plan, contraction: Contraction, target: GpuTarget, rows: Index) -> float:
+def _cycles(plan: Plan, contraction: Contraction, target: GpuTarget, m: int) -> float:
     tile = plan.tile
-    m, n, k = (_guess(size, _UNKNOWN_SIZE) for size in (rows, contraction.n, contraction.k))
+    n, k = (_guess(size, _UNKNOWN_SIZE) for size in (contraction.n, contraction.k))
     batch = math.prod(_guess(size, _UNKNOWN_BATCH) for size in contraction.batch)
     groups = batch * math.ceil(m / tile.m) * math.ceil(n / tile.n)
     per_unit = math.ceil(groups / target.compute_units)
     instructions = tile.m * tile.n * tile.k / (BLOCK * BLOCK * plan.mfma.k)
     computing = instructions * plan.mfma.cycles / min(SIMDS, tile.waves * per_unit)
-    loading = _load_cycles(contraction.lhs, min(m, tile.m), tile.k)
-    loading += _load_cycles(contraction.rhs, min(n, tile.n), tile.k)
+    loading = _staging_cycles(contraction.lhs, plan.mfma.lhs, tile, tile.m, m)
+    loading += _staging_cycles(contraction.rhs, plan.mfma.rhs, tile, tile.n, n)
     # Workgroups that share a compute unit wait for their loads at the same time.
     waiting = math.ceil(per_unit / plan.groups_per_unit(target)) * _LOAD_LATENCY
-    steps = math.ceil(k / tile.k)
-    return steps * max(per_unit * (computing + loading), waiting) + waiting
+    working = per_unit * (computing + loading + _BARRIER_CYCLES * min(SIMDS, tile.waves))
+    return (math.ceil(k / tile.k) - 1) * max(working, waiting) + working + waiting
 
 
-def _load_cycles(factor: Factor, rows: int, k: int) -> float:
-    width = element_bytes(factor.view)
+def _staging_cycles(factor: Factor, format: FloatFormat, tile: Tile, rows: int, size: int) -> float:
+    width, loaded = element_bytes(factor.view), min(rows, size)
+    widening = (factor.format != format) * rows * tile.k / _WIDENED_PER_CYCLE
     if factor.view.is_contiguous(K):
-        return rows * max(k * width, _LINE_BYTES) / _BYTES_PER_CYCLE
+        return widening + loaded * max(tile.k * width, _LINE_BYTES) / _BYTES_PER_CYCLE
     if factor.view.is_contiguous(factor.axis):
-        return k * max(rows * width, _LINE_BYTES) / _BYTES_PER_CYCLE
-    return rows * k
+        return widening + tile.k * max(loaded * width, _LINE_BYTES) / _BYTES_PER_CYCLE
+    return widening + loaded * tile.k
+
+
+def _fits_registers(factor: Factor, tile: Tile, rows: int) -> bool:
+    """An element that is loaded alone takes a register, and its offset another."""
+    return has_run(factor) or rows * tile.k <= _ELEMENT_LOADS_PER_THREAD * tile.threads
 
 
 def _guess(size: Index, unknown: int) -> int:
