@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,16 @@ from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import FloatFormat
 from narrowfloat.dialect.types import format_of
 from narrowfloat.simulator.evaluation import evaluator
+from narrowfloat.simulator.evaluator import Evaluator
+from narrowfloat.simulator.interpreter import setting
 from narrowfloat.simulator.numbers import Array, as_f64
-from narrowfloat.simulator.ranges import Range, order_key, samples
+from narrowfloat.simulator.ranges import Range, Trial, order_key, samples
 from narrowfloat.simulator.upstream import parameter_types, to_array, to_value
+
+# Through a chain of sums, ranges grow until they would let almost anything pass. Such a function
+# is also run with every sum pushed to an end of its own range, to see how far results really move.
+_TRIAL_PAIRS = 3
+_TRIAL_MARGIN = 3
 
 
 @dataclass(frozen=True)
@@ -62,57 +71,86 @@ def compare(
     on the order of a sum or on a transcendental op: then it must lie within what those can explain.
     """
     machine = evaluator(module, bounded=True)
+    outputs = _outputs(machine, entry, arguments)
+    actual = {f"result {n}": array for n, array in enumerate(actual_results)}
+    if len(actual) != (count := sum(name.startswith("result") for name in outputs)):
+        raise ArgumentError(f"@{entry} has {count} results, not {len(actual)}")
+    actual |= {f"argument {n}": array for n, array in enumerate(actual_arguments or ())}
+    trials = []
+    for trial in product(range(_TRIAL_PAIRS), (False, True)) if machine.compounded else ():
+        machine = evaluator(module, bounded=True)
+        machine.trial = Trial(*trial)
+        trials.append({n: x.bounds[0] for n, x in _outputs(machine, entry, arguments).items()})
+    with np.errstate(all="ignore"):
+        found = [
+            _compare(name, output, [trial[name] for trial in trials], np.asarray(actual[name]))
+            for name, output in outputs.items()
+            if name in actual
+        ]
+    return [each for each in found if outputs[each.name].written or not each.ok]
+
+
+@dataclass(frozen=True)
+class _Output:
+    bounds: list[Array]
+    """The reference, then the two ends of its range."""
+    format: FloatFormat | None
+    written: bool
+
+    def numbers(self, array: Array) -> Array:
+        return array.astype(np.float64) if self.format is None else as_f64(array, self.format)
+
+
+def _outputs(machine: Evaluator, entry: str, arguments: Sequence[Array]) -> dict[str, _Output]:
     function = machine.entry(entry)
     types = parameter_types(function, arguments)
-    values = [
-        Range(*(to_value(np.array(array, order="C"), type) for _ in range(3)))
+    memrefs = {
+        position: Range(*(to_value(np.array(array, order="C"), type) for _ in range(3)))
+        for position, (array, type) in enumerate(zip(arguments, types))
         if isinstance(type, ir.MemRefType)
-        else to_value(array, type)
-        for array, type in zip(arguments, types)
-    ]
-    results = machine.run(function, values)
-    if len(results) != len(actual_results):
-        raise ArgumentError(f"@{entry} has {len(results)} results, not {len(actual_results)}")
+    }
+    values = [memrefs.get(position, np.asarray(x)) for position, x in enumerate(arguments)]
+    results = zip(machine.run(function, values), setting(function, "function_type").results)
 
-    def judge(name: str, expected: Any, actual: Array, type: ir.Type) -> Comparison:
-        bounds = [to_array(sample, function) for sample in samples(expected)]
-        with np.errstate(all="ignore"):
-            return _compare(name, bounds, np.asarray(actual), format_of(type))
+    def output(value: Any, type: ir.Type, written: bool = True) -> _Output:
+        return _Output([to_array(x, function) for x in samples(value)], format_of(type), written)
 
-    names = [f"result {position}" for position in range(len(results))]
-    result_types = function.attributes["function_type"].value.results
-    comparisons = list(map(judge, names, results, actual_results, result_types))
-    for position, actual in enumerate(actual_arguments or ()):
-        if isinstance(types[position], ir.MemRefType):
-            found = judge(f"argument {position}", values[position], actual, types[position])
-            if values[position].value.buffer.written or not found.ok:
-                comparisons.append(found)
-    return comparisons
+    return {f"result {n}": output(*result) for n, result in enumerate(results)} | {
+        f"argument {n}": output(memref, types[n], memref.value.buffer.written)
+        for n, memref in memrefs.items()
+    }
 
 
-def _compare(
-    name: str, bounds: list[Array], actual: Array, format: FloatFormat | None
-) -> Comparison:
-    expected = bounds[0]
+def _outside_range(output: _Output, actual: Array) -> Array:
+    key, *keys = (order_key(x, output.format) for x in (actual, *output.bounds))
+    nans = sum(np.isnan(output.numbers(bound)).astype(np.int8) for bound in output.bounds)
+    outside = (key < reduce(np.minimum, keys)) | (key > reduce(np.maximum, keys))
+    return outside & ((nans == 0) | (nans == len(keys)))
+
+
+def _beyond_trials(expected: Array, trials: list[Array], actual: Array) -> Array:
+    """Where `actual` strays much further than any element of any trial does."""
+    finite = np.isfinite(expected)
+    reach = np.max([np.abs(x - expected).max(initial=0, where=finite) for x in trials])
+    return finite & np.isfinite(reach) & ~(np.abs(actual - expected) <= _TRIAL_MARGIN * reach)
+
+
+def _compare(name: str, output: _Output, trials: list[Array], actual: Array) -> Comparison:
+    expected = output.bounds[0]
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         text = f"it is {_type(actual)}, expected {_type(expected)}"
         return Comparison(name, expected.size, expected.size, np.inf, np.inf, text)
-    key, keys = order_key(actual, format), [order_key(bound, format) for bound in bounds]
-    wrong = (key < np.minimum.reduce(keys)) | (key > np.maximum.reduce(keys))
-    got, *wanted = (
-        x.astype(np.float64) if format is None else as_f64(x, format) for x in (actual, *bounds)
-    )
-    wrong &= np.isnan(wanted).all(axis=0) | ~np.isnan(wanted).any(axis=0)
-    error = np.where(np.isfinite(got) & np.isfinite(wanted[0]), np.abs(got - wanted[0]), 0)
-    relative = np.where((error > 0) & (wanted[0] != 0), error / np.abs(wanted[0]), 0)
+    got, wanted = output.numbers(actual), output.numbers(expected)
+    wrong = _outside_range(output, actual)
+    if trials and output.format is not None:
+        wrong = wrong | _beyond_trials(wanted, list(map(output.numbers, trials)), got)
+    error = np.where(np.isfinite(got) & np.isfinite(wanted), np.abs(got - wanted), 0)
+    relative = np.where((error > 0) & (wanted != 0), error / np.abs(wanted), 0)
     first = None
     if wrong.any():
         at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-        shown = (got, *wanted) if format else (actual, *bounds)
-        found, value, *ends = (x[at].item() for x in shown)
-        first = f"first at {list(at)}: got {found}, expected {value}"
-        if min(ends) < max(ends):
-            first += f" (or {min(ends)} to {max(ends)})"
+        found, value = (got, wanted) if output.format else (actual, expected)
+        first = f"first at {list(at)}: got {found[at].item()}, expected {value[at].item()}"
     largest = (float(np.max(x, initial=0)) for x in (error, relative))
     return Comparison(name, expected.size, int(wrong.sum()), next(largest), next(largest), first)
 

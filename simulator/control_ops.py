@@ -2,8 +2,9 @@
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,17 @@ from mlir import ir
 
 from narrowfloat.dialect.diagnostics import diagnostic
 from narrowfloat.dialect.errors import Diagnostic, SourceError
+from narrowfloat.dialect.traversal import block_ops
 from narrowfloat.simulator.elementwise_ops import choose
 from narrowfloat.simulator.interpreter import (
     Fault,
     Interpreter,
     Rules,
     Step,
+    integers,
+    mixed,
     packed,
+    segments,
     setting,
     symbol,
     vector_shape,
@@ -135,6 +140,44 @@ def _while(op: ir.Operation, machine: Interpreter) -> Step:
         state.loop_depth -= 1
         state.active = outer
         return pack(results)
+
+    return step
+
+
+def _points(machine: Interpreter, bounds: Sequence[Sequence[Any]]) -> Iterator[tuple[Array, ...]]:
+    """The iterations of a parallel loop, from its lower bounds, upper bounds and steps."""
+    limits = [[machine.settle(bound) for bound in group] for group in bounds]
+    if any(np.ndim(limit) for group in limits for limit in group):
+        raise Fault("has bounds that differ between lanes, which is not supported")
+    if any(stride <= 0 for stride in limits[2]):
+        raise Fault("has a step that is not positive")
+    return product(*map(np.arange, *limits))
+
+
+@CONTROL("scf.parallel")
+def _parallel(op: ir.Operation, machine: Interpreter) -> Step:
+    body, split, pack = machine.region(op.regions[0]), segments(op), packed(op)
+    combiners = list(map(machine.region, block_ops(op.regions[0].blocks[0])[-1].regions))
+
+    def step(*operands: Any) -> Any:
+        *bounds, totals = split(operands)
+        for point in _points(machine, bounds):
+            totals = [combine(*pair)[0] for combine, *pair in zip(combiners, totals, body(*point))]
+        return pack(totals)
+
+    return step
+
+
+@CONTROL("scf.forall")
+def _forall(op: ir.Operation, machine: Interpreter) -> Step:
+    if len(op.results):
+        raise Fault(f"has shared outputs, which {machine.name} does not support")
+    body, split = machine.region(op.regions[0]), segments(op)
+    static = [integers(op, f"static{name}") for name in ("LowerBound", "UpperBound", "Step")]
+
+    def step(*operands: Any) -> None:
+        for point in _points(machine, list(map(mixed, static, split(operands)))):
+            body(*point)
 
     return step
 

@@ -14,7 +14,13 @@ from narrowfloat.simulator.instructions import CHIPS
 from narrowfloat.simulator.launch_ops import LAUNCH
 from narrowfloat.simulator.machine import Machine
 from narrowfloat.simulator.profile import Profile
-from narrowfloat.simulator.upstream import UPSTREAM, parameter_types, to_array, to_value
+from narrowfloat.simulator.upstream import (
+    UPSTREAM,
+    parameter_types,
+    to_array,
+    to_value,
+    without_sugar,
+)
 
 _RULES = UPSTREAM | LAUNCH | GPU | AMDGPU
 
@@ -41,7 +47,7 @@ def simulate(
     """
     if chip not in CHIPS:
         raise unknown_choice("chip", chip, CHIPS)
-    machine = Machine(module, _RULES, CHIPS[chip], exact, progress)
+    machine = Machine(without_sugar(module), _RULES, CHIPS[chip], exact, progress)
     function = machine.entry(entry)
     values = list(map(to_value, arguments, parameter_types(function, arguments)))
     results = machine.run(function, values)

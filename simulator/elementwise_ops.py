@@ -17,6 +17,7 @@ from narrowfloat.simulator.interpreter import (
     Interpreter,
     Rules,
     Step,
+    keyword,
     per_element,
     setting,
     vector_shape,
@@ -40,6 +41,14 @@ _COMBINERS = {
     "mul": ("arith.mulf", "arith.muli"),
     **{kind: (f"arith.{kind}i",) * 2 for kind in ("and", "or", "xor")},
 }
+
+# The index dialect has arith's integer ops without their final letter.
+_INDEX_OPS = {
+    f"index.{name.removeprefix('arith.')[:-1]}": name
+    for name in arithmetic.INTEGER
+    if name.startswith("arith.")
+}
+_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 
 
 def float_format(type: ir.Type) -> FloatFormat:
@@ -70,7 +79,7 @@ def choose(condition: Array, chosen: Array, other: Array, rank: int = 0) -> Arra
     return bits.view(chosen.dtype)
 
 
-@ELEMENTWISE("arith.constant")
+@ELEMENTWISE("arith.constant", "index.constant", "index.bool.constant")
 def _constant(op: ir.Operation, machine: Interpreter) -> Step:
     value = constant_array(op.attributes["value"])[()]
     return lambda: value
@@ -83,10 +92,11 @@ def _poison(op: ir.Operation, machine: Interpreter) -> Step:
     return lambda: value
 
 
-@ELEMENTWISE(*arithmetic.EXACT, *arithmetic.TRANSCENDENTAL, *arithmetic.INTEGER)
+@ELEMENTWISE(*arithmetic.EXACT, *arithmetic.TRANSCENDENTAL, *arithmetic.INTEGER, *_INDEX_OPS)
 def _arithmetic(op: ir.Operation, machine: Interpreter) -> Step:
-    function = function_named(op.name, op.result.type)
-    if op.name not in arithmetic.DIVISIONS:
+    name = _INDEX_OPS.get(op.name, op.name)
+    function = function_named(name, op.result.type)
+    if name not in arithmetic.DIVISIONS:
         return function
     rank = len(vector_shape(op.result.type))
 
@@ -132,6 +142,11 @@ def _cmpi(op: ir.Operation, machine: Interpreter) -> Step:
     return arithmetic.integer_comparison(setting(op, "predicate"))
 
 
+@ELEMENTWISE("index.cmp")
+def _index_cmp(op: ir.Operation, machine: Interpreter) -> Step:
+    return arithmetic.integer_comparison(_PREDICATES.index(keyword(op.attributes["pred"])))
+
+
 @ELEMENTWISE("arith.select")
 def _select(op: ir.Operation, machine: Interpreter) -> Step:
     rank = len(vector_shape(op.result.type)) - len(vector_shape(op.operands[0].type))
@@ -154,9 +169,17 @@ def _bitcast(op: ir.Operation, machine: Interpreter) -> Step:
     return lambda values: values.view(dtype)
 
 
-@ELEMENTWISE("arith.extsi", "arith.extui", "arith.trunci", "arith.index_cast", "arith.index_castui")
+@ELEMENTWISE(
+    "arith.extsi",
+    "arith.extui",
+    "arith.trunci",
+    "arith.index_cast",
+    "arith.index_castui",
+    "index.casts",
+    "index.castu",
+)
 def _integer_cast(op: ir.Operation, machine: Interpreter) -> Step:
-    dtype, read = dtype_of(op.result.type), unsigned if op.name.endswith("ui") else signed
+    dtype, read = dtype_of(op.result.type), unsigned if op.name.endswith(("ui", "u")) else signed
     if dtype.kind == "b":
         return lambda values: values & 1 != 0
     return lambda values: read(values).astype(dtype)

@@ -10,11 +10,19 @@ from narrowfloat.simulator.evaluator import Evaluator
 from narrowfloat.simulator.linalg_ops import LINALG
 from narrowfloat.simulator.product_ops import PRODUCTS
 from narrowfloat.simulator.tensor_ops import GENERATORS, TENSOR
-from narrowfloat.simulator.upstream import UPSTREAM, parameter_types, to_array, to_value
+from narrowfloat.simulator.upstream import (
+    UPSTREAM,
+    parameter_types,
+    to_array,
+    to_value,
+    without_sugar,
+)
 
 
 def evaluator(module: ir.Module, *, bounded: bool) -> Evaluator:
-    return Evaluator(module, UPSTREAM | TENSOR, LINALG | PRODUCTS | GENERATORS, bounded)
+    return Evaluator(
+        without_sugar(module), UPSTREAM | TENSOR, LINALG | PRODUCTS | GENERATORS, bounded
+    )
 
 
 def evaluate(

@@ -26,13 +26,20 @@ class Evaluator(Interpreter):
     name = "the evaluation"
 
     def __init__(
-        self, module: ir.Module, rules: dict[str, Rule], on_ranges: dict[str, Rule], bounded: bool
+        self,
+        module: ir.Operation,
+        rules: dict[str, Rule],
+        on_ranges: dict[str, Rule],
+        bounded: bool,
     ) -> None:
         """The steps of `rules` take arrays; those of `on_ranges` take ranges as well."""
         super().__init__(module, rules | on_ranges)
         self._on_ranges = on_ranges | CONTROL
         self.bounded = bounded
         """Whether results that depend on unspecified choices become ranges."""
+        self.trial: ranges.Trial | None = None
+        self.compounded = False
+        """Whether a range has entered a sum, after which ranges may be far wider than needed."""
         self.loops: Sequence[Array] = ()
         """The indices of the linalg op whose body is running."""
 
@@ -70,7 +77,7 @@ class Evaluator(Interpreter):
         if format is None or not (relaxed or name in TRANSCENDENTAL or name == "math.fpowi"):
             return ranges.pointwise(step, format, pole)
         corners = ranges.pointwise(_inexact(name, step, format), format, pole)
-        return lambda *operands: corners(ranges.DOUBT, *operands)
+        return lambda *operands: self._arisen(corners(ranges.DOUBT, *operands))
 
     def widened(self, value: Any, type: ir.Type) -> Any:
         format = float_format(type)
@@ -79,7 +86,12 @@ class Evaluator(Interpreter):
     def product_sum(
         self, start: Any, a: Any, b: Any, axes: Sequence[int], shape: Sequence[int], type: ir.Type
     ) -> Any:
-        return sums.product_sum(start, a, b, axes, shape, float_format(type), self.bounded)
+        self.compounded |= isinstance(a, ranges.Range) or isinstance(b, ranges.Range)
+        format = float_format(type)
+        return self._arisen(sums.product_sum(start, a, b, axes, shape, format, self.bounded))
+
+    def _arisen(self, value: Any) -> Any:
+        return value if self.trial is None else self.trial.pick(value)
 
 
 def _inexact(name: str, step: Step, format: FloatFormat) -> Step:

@@ -64,7 +64,7 @@ class State:
 class Interpreter:
     name = "the interpreter"
 
-    def __init__(self, module: ir.Module, rules: dict[str, Rule]) -> None:
+    def __init__(self, module: ir.Operation, rules: dict[str, Rule]) -> None:
         self.module = module
         self.rules = rules
         self.state = State()
@@ -76,7 +76,7 @@ class Interpreter:
     def entry(self, name: str) -> ir.Operation:
         functions = {
             op.attributes["sym_name"].value: op
-            for op in block_ops(self.module.body)
+            for op in block_ops(self.module.regions[0].blocks[0])
             if op.name == "func.func" and len(op.regions[0].blocks)
         }
         if name not in functions:

@@ -93,7 +93,7 @@ class Machine(Interpreter):
     name = "the simulator"
 
     def __init__(
-        self, module: ir.Module, rules: dict[str, Rule], chip: Chip, exact: bool, progress: bool
+        self, module: ir.Operation, rules: dict[str, Rule], chip: Chip, exact: bool, progress: bool
     ) -> None:
         super().__init__(module, rules)
         self.chip, self.exact, self.progress = chip, exact, progress

@@ -29,6 +29,25 @@ DOUBT = Range(np.float64(0), np.float64(-1), np.float64(1))
 """An extra operand by which a step scales its error bound."""
 
 
+@dataclass
+class Trial:
+    """Turns each range, as it arises, into one of its ends: one extreme run of a program."""
+
+    seed: int
+    """Picks an end for each element at random; 0 picks the same end for all."""
+    mirrored: bool
+    """Picks the other ends."""
+    choices: int = 0
+
+    def pick(self, value: Any) -> Any:
+        self.choices += 1
+        if not isinstance(value, Range):
+            return value
+        random = np.random.default_rng([self.seed, self.choices]).random(value.value.shape)
+        upward = (random < 0.5) | (self.seed == 0)
+        return np.where(upward != self.mirrored, value.high, value.low)
+
+
 def samples(value: Any) -> tuple[Any, Any, Any]:
     return (value.value, value.low, value.high) if isinstance(value, Range) else (value,) * 3
 

@@ -48,6 +48,27 @@ def _empty(op: ir.Operation, machine: Evaluator) -> Step:
     return lambda *sizes: _filled(value, shape, sizes)
 
 
+@TENSOR("bufferization.alloc_tensor")
+def _alloc_tensor(op: ir.Operation, machine: Evaluator) -> Step:
+    empty, split = _empty(op, machine), segments(op)
+
+    def step(*operands: Array) -> Array:
+        sizes, copy, _ = split(operands)
+        return copy[0] if copy else empty(*sizes)
+
+    return step
+
+
+@TENSOR("bufferization.to_tensor")
+def _to_tensor(op: ir.Operation, machine: Evaluator) -> Step:
+    return lambda memref: memref.array().copy()
+
+
+@TENSOR("bufferization.materialize_in_destination")
+def _materialize(op: ir.Operation, machine: Evaluator) -> Step:
+    return lambda tensor, target: tensor if len(op.results) else target.assign(tensor)
+
+
 @TENSOR("tensor.splat")
 def _splat(op: ir.Operation, machine: Evaluator) -> Step:
     shape = op.result.type.shape

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 from mlir import ir
+from mlir.passmanager import PassManager
 
+from narrowfloat.dialect.diagnostics import mlir_errors
 from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.simulator.control_ops import CONTROL
 from narrowfloat.simulator.elementwise_ops import ELEMENTWISE
 from narrowfloat.simulator.interpreter import Fault
@@ -17,6 +20,27 @@ from narrowfloat.simulator.vector_memory_ops import VECTOR_MEMORY
 from narrowfloat.simulator.vector_ops import VECTOR
 
 UPSTREAM = ELEMENTWISE | CONTROL | MEMREF | VECTOR | VECTOR_MEMORY
+
+_SUGAR = {
+    "vector.mask": "func.func(lower-vector-mask)",
+    **{
+        f"affine.{name}": "lower-affine"
+        for name in ("for", "if", "parallel", "load", "store", "vector_load", "vector_store")
+    },
+    **{f"affine.{name}_index": "affine-expand-index-ops" for name in ("linearize", "delinearize")},
+}
+"""Ops that upstream defines by what a pass makes of them."""
+
+
+def without_sugar(module: ir.Module) -> ir.Operation:
+    """`module`, or a copy of it in which upstream's passes have spelled out such ops."""
+    passes = dict.fromkeys(_SUGAR[op.name] for op in nested_ops(module.operation, _SUGAR))
+    if not passes:
+        return module.operation
+    with module.context, mlir_errors():
+        copy = module.operation.clone(ip=False).operation
+        PassManager.parse(f"builtin.module({','.join(passes)})").run(copy)
+    return copy
 
 
 def parameter_types(function: ir.Operation, arguments: Sequence[Array]) -> list[ir.Type]:

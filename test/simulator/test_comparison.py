@@ -49,6 +49,14 @@ def test_order_may_flip_roundings_but_no_product_may_go_missing(type, layers):
     assert dropped.mismatches > SIZE**2 // 10
 
 
+def test_a_long_chain_of_sums_is_still_checked():
+    module, (x, w) = network("bf16", 8), normal_operands("bf16")
+    actual = in_order(x, w, range(SIZE), 8)
+    assert compare(module, "f", [x, w], [actual])[0].ok
+    actual[0, :2] += np.array([0.5, np.nan], actual.dtype)
+    assert compare(module, "f", [x, w], [actual])[0].mismatches == 2
+
+
 def test_the_wrong_format_fails():
     x, w = normal_operands("f8E4M3FNUZ")
     actual = in_order(x.view(BUILTIN["f8E4M3FN"].dtype), w, range(SIZE))

@@ -240,6 +240,36 @@ def test_integer_matmul_on_memref_views():
     np.testing.assert_array_equal(c.reshape(4, 4), X @ X.T + 1)
 
 
+def test_other_loop_forms():
+    m = "memref<4x6xf32>"
+    body = f"""
+    affine.for %i = 0 to 4 {{
+      %y = affine.load %m[%i, 5 - %i] : {m}
+      affine.store %y, %m[%i, 0] : {m}
+    }}
+    %one = arith.constant 1.0 : f32
+    scf.forall (%j) in (3) {{
+      %k = index.mul %j, %c2
+      memref.store %one, %m[%c3, %k] : {m}
+    }}
+    %r0 = scf.parallel (%i, %j) = (%c0, %c0) to (%c4, %c4) step (%c1, %c2) init (%one) -> f32 {{
+      %y = memref.load %m[%i, %j] : {m}
+      scf.reduce(%y : f32) {{
+      ^bb0(%a: f32, %b: f32):
+        %sum = arith.addf %a, %b : f32
+        scf.reduce.return %sum : f32
+      }}
+    }}
+    %r1 = index.cmp ult(%c1, %c2)
+    %r2 = bufferization.to_tensor %m restrict : {m} to {T}"""
+    total, less, after = values(f"%m: {m}", ["f32", "i1", T], body, X.copy())
+    expected = X.copy()
+    expected[:, 0] = np.fliplr(X).diagonal()
+    expected[3, ::2] = 1
+    np.testing.assert_array_equal(after, expected)
+    assert (total, less) == (1 + expected[:, :4:2].sum(), True)
+
+
 def test_sizes_that_disagree():
     t = "tensor<?x?xf32>"
     body = f"%r0 = linalg.matmul ins(%x, %x : {t}, {t}) outs(%x : {t}) -> {t}"
