@@ -1,8 +1,10 @@
 """Handing NumPy's arrays to torch and IREE, and the machine's own limits."""
 
+import subprocess
+import sysconfig
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
-import iree.compiler
 import iree.runtime
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from narrowfloat.lowering.targets import CPUS, host
 
 HAS_AVX2 = CPUS["x86-64-v3"].features <= host().features
 HAS_DOT = "avx512bf16" in host().features
+# Its Python package brings libraries of the same names as the MLIR bindings'.
+_IREE_COMPILE = Path(sysconfig.get_path("scripts"), "iree-compile")
 _IREE_FLAGS = [
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
@@ -60,7 +64,8 @@ def iree_call(
       return %bits : {codes(like)}
     }}"""
     runtime, config = iree.runtime, iree.runtime.Config("local-sync")
-    binary = iree.compiler.compile_str(source, extra_args=[*_IREE_FLAGS, *flags])
+    command = [_IREE_COMPILE, "-", *_IREE_FLAGS, *flags]
+    binary = subprocess.check_output(command, input=source.encode())
     module = runtime.VmModule.copy_buffer(config.vm_instance, binary)
     context = runtime.VmContext(config.vm_instance, [*config.default_vm_modules, module])
     function, allocator = module.lookup_function("f"), config.device.allocator
