@@ -25,12 +25,25 @@ from narrowfloat.simulator.interpreter import (
     vector_shape,
 )
 from narrowfloat.simulator.machine import Machine
-from narrowfloat.simulator.memory import ZERO, Access, Descriptor, MemRef, lane_mask, load, store
+from narrowfloat.simulator.memory import (
+    ZERO,
+    Access,
+    Descriptor,
+    MemRef,
+    lane_mask,
+    load,
+    store,
+    update,
+)
 from narrowfloat.simulator.numbers import Array, convert, junk, round_to, storage, widen
 from narrowfloat.simulator.vector_ops import inserted, reshaped
 
 AMDGPU = Rules()
 
+_BUFFER_ATOMICS = {
+    f"amdgpu.raw_buffer_atomic_{kind}": f"arith.{name}"
+    for kind, name in {"fadd": "addf", "fmax": "maxnumf", "smax": "maxsi", "umin": "minui"}.items()
+}
 _U32 = 0xFFFFFFFF
 _PACKED = 4
 """How many fp8 values a register holds."""
@@ -145,15 +158,21 @@ def _raw_buffer_load(op: ir.Operation, machine: Machine) -> Step:
     return step
 
 
-@AMDGPU("amdgpu.raw_buffer_store")
-def _raw_buffer_store(op: ir.Operation, machine: Machine) -> Step:
-    locate, split = _raw_buffer(op, machine, op.operands[0].type), segments(op)
-    rank = len(vector_shape(op.operands[0].type))
+@AMDGPU("amdgpu.raw_buffer_store", *_BUFFER_ATOMICS)
+def _raw_buffer_write(op: ir.Operation, machine: Machine) -> Step:
+    type, split = op.operands[0].type, segments(op)
+    locate, rank = _raw_buffer(op, machine, type), len(vector_shape(type))
+    combine = function_named(_BUFFER_ATOMICS[op.name], type) if op.name in _BUFFER_ATOMICS else None
+    if combine and rank:
+        raise Fault("is supported by the simulator only on scalars")
 
     def step(*operands: Any) -> None:
         [value], [memref], indices, scalar = split(operands)
         described, access, unchecked = locate(memref, indices, scalar)
-        store(described, access, reshaped(value, rank, [-1]), unchecked)
+        if combine:
+            update(described, access, value, combine, unchecked)
+        else:
+            store(described, access, reshaped(value, rank, [-1]), unchecked)
 
     return step
 

@@ -88,7 +88,7 @@ def _origin(value: ir.Value) -> tuple[Varies, list[ir.Value]]:
         ids = [Varies.BY_WORKGROUP] * 3 + [Varies.BY_THREAD] * 3
         return ids[position] if position < len(ids) else Varies.NEVER, []
     if op.name == "func.func":
-        return Varies.BY_THREAD, []
+        return Varies.BY_BOTH, []
     if op.name == "scf.for":
         return Varies.NEVER, _carried(op, position - 1) if position else _steering(op)
     return Varies.NEVER, [] if op.name == "gpu.func" else _carried(op, position)

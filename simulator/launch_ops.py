@@ -21,11 +21,14 @@ from narrowfloat.simulator.waves import WaveScheduler, run_in_step
 
 LAUNCH = Rules()
 
-MAX_THREADS = 1024
-MAX_GRID_THREADS = 2**32 - 1
+_MAX_THREADS = 1024
+_MAX_GRID_THREADS = 2**32 - 1
 _BATCH_LANES = 1 << 15
 _BATCH_MEMORY = 4 << 20
 """Bytes of LDS and private memory in a batch. The history of LDS may take twelve times as much."""
+
+_PROGRESS_DELAY = 1
+"""Seconds before a launch shows its progress."""
 
 _TOKEN = ()
 
@@ -155,7 +158,7 @@ class _Kernel:
             desc=self.name,
             total=total,
             unit=" workgroups",
-            delay=1,
+            delay=_PROGRESS_DELAY,
             miniters=0,
             leave=False,
             disable=not machine.progress,
@@ -173,10 +176,12 @@ class _Kernel:
 
     def _check(self, launch: Launch) -> None:
         profile, chip = launch.profile, self.machine.chip
-        if min(profile.block) < 1 or launch.threads > MAX_THREADS:
-            raise Fault(f"has block {list(profile.block)}; a workgroup has 1 to 1024 threads")
+        if min(profile.block) < 1 or launch.threads > _MAX_THREADS:
+            raise Fault(
+                f"has block {list(profile.block)}; the limit is 1 to {_MAX_THREADS} threads"
+            )
         for groups, threads in zip(profile.grid, profile.block):
-            if not 0 <= groups * threads <= MAX_GRID_THREADS:
+            if not 0 <= groups * threads <= _MAX_GRID_THREADS:
                 raise Fault(f"has grid {list(profile.grid)}, which cannot be launched")
         if profile.lds_size > chip.lds_bytes:
             raise Fault(

@@ -287,3 +287,13 @@ def store(memref: MemRef, access: Access, values: Array, unchecked: Array = ZERO
     if memref.descriptor is not None:
         access = _range_checked(access, memref.descriptor, unchecked)
     memref.buffer.write(access, np.ascontiguousarray(values).view(f"V{access.size}"))
+
+
+def update(
+    memref: MemRef, access: Access, value: Array, combine: Step, unchecked: Array = ZERO
+) -> Array:
+    """An atomic on one element per lane."""
+    access.atomic = True
+    if memref.descriptor is not None:
+        access = _range_checked(access, memref.descriptor, unchecked)
+    return memref.buffer.update(access, value[..., None], combine)[..., 0]

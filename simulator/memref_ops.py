@@ -22,7 +22,15 @@ from narrowfloat.simulator.interpreter import (
     setting,
     symbol,
 )
-from narrowfloat.simulator.memory import Buffer, MemRef, element_access, junk_bytes, load, store
+from narrowfloat.simulator.memory import (
+    Buffer,
+    MemRef,
+    element_access,
+    junk_bytes,
+    load,
+    store,
+    update,
+)
 from narrowfloat.simulator.numbers import Array
 
 MEMREF = Rules()
@@ -291,7 +299,6 @@ def _atomic_rmw(op: ir.Operation, machine: Interpreter) -> Step:
 
     def step(value: Array, memref: MemRef, *indices: Array) -> Array:
         access = element_access(op, machine, memref, single_run(indices))
-        access.atomic = True
-        return memref.buffer.update(access, value[..., None], combine)[..., 0]
+        return update(memref, access, value, combine)
 
     return step

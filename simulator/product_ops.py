@@ -9,27 +9,22 @@ from mlir import ir
 from narrowfloat.dialect.definition import SCALE_BLOCK
 from narrowfloat.dialect.formats import f64
 from narrowfloat.dialect.ops import ScaledMatmul
-from narrowfloat.dialect.types import dtype_of
+from narrowfloat.dialect.types import format_of
 from narrowfloat.simulator import ranges
-from narrowfloat.simulator.elementwise_ops import combiner_name, float_format
+from narrowfloat.simulator.elementwise_ops import float_format
 from narrowfloat.simulator.evaluator import Evaluator
-from narrowfloat.simulator.interpreter import Fault, Rules, Step, keyword, segments, vector_shape
+from narrowfloat.simulator.interpreter import Fault, Rules, Step, segments, vector_shape
 from narrowfloat.simulator.linalg_ops import Indexing, loop_sizes
-from narrowfloat.simulator.numbers import Array, as_f64, round_to, signed
+from narrowfloat.simulator.numbers import Array, as_f64, round_to
 from narrowfloat.simulator.reductions import contraction, reduction
-from narrowfloat.simulator.vector_ops import reduced_axes
+from narrowfloat.simulator.vector_ops import VECTOR, combining_op, reduced_axes
 
 PRODUCTS = Rules()
 
 
-def _kind(op: ir.Operation) -> str:
-    kind = keyword(op.attributes["kind"]) if "kind" in op.attributes else "add"
-    return combiner_name(kind, op.result.type)
-
-
 @PRODUCTS("vector.reduction", "vector.multi_reduction")
 def _reduction(op: ir.Operation, machine: Evaluator) -> Step:
-    combine, from_end = reduction(machine, _kind(op), op.result.type), reduced_axes(op)
+    combine, from_end = reduction(machine, combining_op(op), op.result.type), reduced_axes(op)
 
     def step(vector: Any, start: Any = None) -> Any:
         shape = machine.settle(vector).shape
@@ -45,18 +40,12 @@ def _reduction(op: ir.Operation, machine: Evaluator) -> Step:
 
 @PRODUCTS("vector.contract")
 def _contract(op: ir.Operation, machine: Evaluator) -> Step:
+    if combining_op(op) != "arith.addf":
+        return machine.lift(VECTOR[op.name](op, machine))
     maps = [Indexing(attribute.value) for attribute in op.attributes["indexing_maps"]]
-    type, types = op.result.type, [value.type for value in op.operands]
+    types = [value.type for value in op.operands]
     sizes = loop_sizes(maps, list(map(vector_shape, types)))
-    if _kind(op) == "arith.addf":
-        combine = contraction(machine, type, types[:2])
-    else:
-        fold = reduction(machine, _kind(op), type)
-        multiply = machine.function(combiner_name("mul", type), type)
-        promote = machine.lift(lambda values: signed(values).astype(dtype_of(type)))
-
-        def combine(start: Any, factors: Any, axes: Any, shape: Any) -> Any:
-            return fold(start, [multiply(*map(promote, factors))], axes, shape)
+    combine = contraction(machine, op.result.type, types[:2])
 
     def step(*operands: Any) -> Any:
         a, b, start = (machine.lift(partial(m.on_loops, sizes))(x) for m, x in zip(maps, operands))
@@ -68,20 +57,7 @@ def _contract(op: ir.Operation, machine: Evaluator) -> Step:
 
 @PRODUCTS("vector.outerproduct")
 def _outer_product(op: ir.Operation, machine: Evaluator) -> Step:
-    type, is_outer = op.result.type, bool(vector_shape(op.operands[1].type))
-    multiply, combine = (machine.function(n, type) for n in (combiner_name("mul", type), _kind(op)))
-    fused = machine.function("math.fma", type) if _kind(op) == "arith.addf" else None
-    column = machine.lift(lambda a: a[..., None] if is_outer else a)
-    row = machine.lift(lambda b: b[..., None, :] if is_outer else b[..., None])
-
-    def step(a: Any, b: Any, start: Any = None) -> Any:
-        if start is None:
-            return multiply(column(a), row(b))
-        if fused:
-            return fused(column(a), row(b), start)
-        return combine(multiply(column(a), row(b)), start)
-
-    return step
+    return ranges.pointwise(VECTOR[op.name](op, machine), format_of(op.result.type))
 
 
 @PRODUCTS("narrow.ocp_to_fnuz")

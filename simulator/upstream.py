@@ -22,7 +22,6 @@ from narrowfloat.simulator.vector_ops import VECTOR
 UPSTREAM = ELEMENTWISE | CONTROL | MEMREF | VECTOR | VECTOR_MEMORY
 
 _SUGAR = {
-    "vector.mask": "func.func(lower-vector-mask)",
     **{
         f"affine.{name}": "lower-affine"
         for name in ("for", "if", "parallel", "load", "store", "vector_load", "vector_store")

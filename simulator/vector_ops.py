@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from narrowfloat.dialect.types import dtype_of
+from narrowfloat.dialect.types import dtype_of, format_of
 from narrowfloat.simulator.elementwise_ops import choose, combiner_name, function_named
 from narrowfloat.simulator.interpreter import (
+    Fault,
     Interpreter,
     Rules,
     Step,
@@ -19,7 +20,7 @@ from narrowfloat.simulator.interpreter import (
     per_element,
     vector_shape,
 )
-from narrowfloat.simulator.numbers import Array
+from narrowfloat.simulator.numbers import Array, as_f64, round_to, signed
 
 VECTOR = Rules()
 
@@ -229,7 +230,12 @@ def reduced_axes(op: ir.Operation) -> list[int]:
     return [axis - rank for axis in sorted(axes)]
 
 
-def terms_first(vector: Array, axes: list[int]) -> Array:
+def combining_op(op: ir.Operation) -> str:
+    kind = keyword(op.attributes["kind"]) if "kind" in op.attributes else "add"
+    return combiner_name(kind, op.result.type)
+
+
+def _terms_first(vector: Array, axes: list[int]) -> Array:
     """`vector` with `axes` merged into a new first one."""
     moved = np.moveaxis(vector, axes, range(len(axes)))
     return moved.reshape(-1, *moved.shape[len(axes) :])
@@ -237,6 +243,43 @@ def terms_first(vector: Array, axes: list[int]) -> Array:
 
 @VECTOR("vector.reduction", "vector.multi_reduction")
 def _reduction(op: ir.Operation, machine: Interpreter) -> Step:
-    type, axes = op.result.type, reduced_axes(op)
-    combine = function_named(combiner_name(keyword(op.attributes["kind"]), type), type)
-    return lambda vector, *start: reduce(combine, [*start, *terms_first(vector, axes)])
+    combine, axes = function_named(combining_op(op), op.result.type), reduced_axes(op)
+    return lambda vector, *start: reduce(combine, [*start, *_terms_first(vector, axes)])
+
+
+@VECTOR("vector.outerproduct")
+def _outer_product(op: ir.Operation, machine: Interpreter) -> Step:
+    type, name, is_outer = op.result.type, combining_op(op), _rank(op.operands[1]) == 1
+    multiply = function_named(combiner_name("mul", type), type)
+    combine = function_named("math.fma" if name == "arith.addf" else name, type)
+
+    def step(a: Array, b: Array, start: Array = None) -> Array:
+        a, b = (a[..., None], b[..., None, :]) if is_outer else (a, b[..., None])
+        if start is None:
+            return multiply(a, b)
+        return combine(a, b, start) if name == "arith.addf" else combine(multiply(a, b), start)
+
+    return step
+
+
+@VECTOR("vector.contract")
+def _contract(op: ir.Operation, machine: Interpreter) -> Step:
+    type = op.result.type
+    if (name := combining_op(op)) not in ("arith.addf", "arith.addi"):
+        raise Fault(f"combines by {name}, which {machine.name} does not support")
+    subscripts: Any = (
+        [..., *(result.position for result in attribute.value.results)]
+        for attribute in op.attributes["indexing_maps"]
+    )
+    a_axes, b_axes, axes = subscripts
+    formats = [format_of(value.type) for value in op.operands]
+
+    def step(*operands: Array) -> Array:
+        a, b, start = (
+            as_f64(x, format) if format else signed(x).astype(np.int64)
+            for x, format in zip(operands, formats)
+        )
+        total = start + np.einsum(a, a_axes, b, b_axes, axes)
+        return round_to(total, formats[2]) if formats[2] else total.astype(dtype_of(type))
+
+    return step

@@ -89,6 +89,16 @@ def test_more_workgroups_than_one_batch():
             T + 26,
         ),
         (
+            """%v = vector.from_elements %t32, %i1 : vector<2xi32>
+            %o = vector.outerproduct %v, %v : vector<2xi32>, vector<2xi32>
+            %w = vector.contract {indexing_maps = [affine_map<(i, k) -> (i, k)>,
+                affine_map<(i, k) -> (k)>, affine_map<(i, k) -> (i)>],
+                iterator_types = ["parallel", "reduction"]} %o, %v, %v
+                : vector<2x2xi32>, vector<2xi32> into vector<2xi32>
+            %r = vector.extract %w[0] : i32 from vector<2xi32>""",
+            T**3 + 2 * T,
+        ),
+        (
             """%own = memref.alloca() : memref<2xi32>
             memref.store %t32, %own[%c1] : memref<2xi32>
             %r = memref.load %own[%c1] : memref<2xi32>""",
@@ -129,6 +139,29 @@ def test_lds_atomics_do_not_race_with_each_other():
     assert set(per_lane(body, **options)) == {sum(range(129))}
     with pytest.raises(SourceError, match="which an atomic wrote"):
         per_lane(body.replace("rocdl.barrier", ""), **options)
+
+
+def test_views_of_dynamic_lds_with_a_barrier_in_a_callee():
+    tile = f"memref<128x2xi32, {LDS}>"
+    body = f"""
+    %bytes = gpu.dynamic_shared_memory : memref<?xi8, {LDS}>
+    %tile = memref.view %bytes[%c16][] : memref<?xi8, {LDS}> to {tile}
+    %pair = vector.broadcast %t32 : i32 to vector<1x2xi32>
+    vector.store %pair, %tile[%tx, %c0] : {tile}, vector<1x2xi32>
+    func.call @meet() : () -> ()
+    %other = arith.xori %tx, %c64 : index
+    %v = vector.load %tile[%other, %c0] : {tile}, vector<2xi32>
+    %r = vector.reduction <add>, %v : vector<2xi32> into i32
+    memref.store %r, %out[%id] : memref<?xi32>"""
+    outside = "func.func @meet() { gpu.barrier\nreturn }"
+    text = kernel(
+        "%size: i32, %out: memref<?xi32>", body, 128, 2, "dynamic_shared_memory_size %size", outside
+    )
+    out = np.zeros(256, np.int32)
+    assert run(text, np.array(1040, np.int32), out).lds_size == 1040
+    assert out.tolist() == [2 * (t ^ 64) for t in range(128)] * 2
+    with pytest.raises(SourceError, match="at byte 1032 of an allocation of 1036"):
+        run(text, np.array(1036, np.int32), out)
 
 
 def test_outlined_kernel_on_a_three_dimensional_grid():
@@ -238,6 +271,14 @@ def test_stores_past_the_end_are_dropped(body):
     memory = np.full(12, -1, np.int32)
     rows(f"%v = vector.broadcast %t32 : i32 to vector<4xi32>\n{body}", memory[:10])
     assert memory.tolist() == [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, -1, -1]
+
+
+def test_buffer_atomics_are_range_checked():
+    memory = np.full(12, 4, np.int32)
+    body = """%v = vector.broadcast %i0 : i32 to vector<4xi32>
+    amdgpu.raw_buffer_atomic_smax %t32 -> %m[%t32] : i32 -> memref<?xi32>, i32"""
+    rows(body, memory[:8])
+    assert memory.tolist() == [4, 4, 4, 4, 4, 5, 6, 7, 4, 4, 4, 4]
 
 
 def test_scalar_offset_escapes_the_range_check():

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 from handwritten import LDS, function, kernel, line_of, parse, per_lane, run
 
+import narrowfloat as nf
 from narrowfloat.dialect.errors import ArgumentError, SourceError
+from narrowfloat.dialect.traversal import nested_ops
+from narrowfloat.simulator import launch_ops
 from narrowfloat.simulator.device import simulate
+from narrowfloat.simulator.divergence import BARRIERS
 
 TILE = f"memref<128xf32, {LDS}>"
 
@@ -55,6 +59,13 @@ def test_the_good_kernel_and_its_profile():
     assert "4,608 bytes read" in str(profile)
 
 
+@pytest.mark.parametrize("progress", [False, True])
+def test_progress(progress, monkeypatch, capsys):
+    monkeypatch.setattr(launch_ops, "_PROGRESS_DELAY", 0)
+    run(REVERSE, np.zeros(384, np.float32), progress=progress)
+    assert ("/3 " in capsys.readouterr().err) == progress
+
+
 def test_read_after_write_race():
     found = report(REVERSE.replace("gpu.barrier //", "//"))
     assert found.line == line_of(REVERSE, "// read")
@@ -93,6 +104,21 @@ def test_waves_may_store_to_one_place_only_the_same_bytes():
 
     assert run(text("%bx"), np.zeros(1, np.float32)).lds_bytes_written == 1024
     assert "it writes byte 0, which wave 1 writes" in report(text("%wave")).message
+
+
+def test_a_generated_gemm_needs_the_barriers_in_its_loop():
+    a, b, c = "memref<64x?xbf16>", "memref<?x64xbf16>", "memref<64x64xf32>"
+    body = f"linalg.matmul ins(%a, %b : {a}, {b}) outs(%c : {c})"
+    lowered = nf.compile(function(f"%a: {a}, %b: {b}, %c: {c}", [], body), target="gfx942").mlir
+    ones, out = np.ones((64, 512), nf.bf16.dtype), np.zeros((64, 64), np.float32)
+    assert run(lowered, ones, ones.T.copy(), out).mfma_count == 64 * 64 * 512 // 16**3
+    assert (out == 512).all()
+    for position in (0, 1):
+        module = parse(lowered)
+        barriers = nested_ops(module.operation, BARRIERS)
+        [op for op in barriers if op.parent.name == "scf.for"][position].erase()
+        with pytest.raises(SourceError, match="LDS race"):
+            simulate(module, "f", [ones, ones.T.copy(), out], "gfx942")
 
 
 def test_race_in_one_workgroup_only():
