@@ -198,7 +198,7 @@ class Program:
             if parameter.written and array is not original:
                 original[...] = array
         values = [
-            array[()] if parameter.kind == "scalar" else array
+            array.view(parameter.dtype)[() if parameter.kind == "scalar" else ...]
             for array, parameter in zip(results, signature.results)
         ]
         return values[0] if len(values) == 1 else tuple(values) or None
@@ -252,6 +252,6 @@ def unchecked_entry(program: Program) -> Callable[..., int]:
 def _require_externals(module: ir.Operation) -> None:
     process = ctypes.CDLL(None)
     for op in block_ops(module.regions[0].blocks[0]):
-        if op.name == "func.func" and not len(op.regions[0].blocks):
-            if not hasattr(process, name := op.attributes["sym_name"].value):
-                raise op_error(op, f"declares '{name}', which nothing in this process defines")
+        is_declaration = op.name == "func.func" and not len(op.regions[0].blocks)
+        if is_declaration and not hasattr(process, name := op.attributes["sym_name"].value):
+            raise op_error(op, f"declares '{name}', which nothing in this process defines")

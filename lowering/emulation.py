@@ -137,7 +137,7 @@ def _rounded(
 def _shift_rounding(
     value: Val, shift: Val | int, negative: Val, rounding: Rounding, random: Val | None
 ) -> Val:
-    """`value / 2**shift`, rounded. A shift may pass the width only if `value` has spare top bits."""
+    """`value / 2**shift`, rounded. Only a `value` with clear top bits may be shifted further."""
     places = shift if isinstance(shift, int) else shift.umin(value.width - 2)
     if rounding is Rounding.TOWARD_ZERO:
         return value >> places

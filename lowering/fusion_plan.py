@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from narrowfloat.dialect.conversion import Conversion
 from narrowfloat.dialect.formats import FloatFormat
-from narrowfloat.dialect.ops import before_widening, conversion_of
+from narrowfloat.dialect.ops import before_widening, build_convert, conversion_of
 from narrowfloat.dialect.traversal import defining_op, nested_ops, operands_under
 from narrowfloat.dialect.types import format_of
 from narrowfloat.lowering.generic import Generic, Indices, Operand, is_pure, substitute
@@ -46,6 +47,13 @@ class Source(NamedTuple):
     format: FloatFormat | None
     is_coded: bool
 
+    def widen(self, element: ir.Value, type: ir.Type) -> ir.Value:
+        """One of the source's elements, as an element of the `type` that was looked through."""
+        wide = format_of(type)
+        if self.format is None or wide is None or wide == self.format:
+            return element
+        return build_convert(element, Conversion(self.format, wide))
+
 
 def look_through(operand: Operand) -> Source:
     """Follows an operand back through transposes, broadcasts and exact widenings."""
@@ -54,6 +62,8 @@ def look_through(operand: Operand) -> Source:
         producer = producer_of(operand.value)
         if producer is None or not all(map(is_pure, producer.body)):
             break
+        if format is None and producer.live_ops(producer.yielded):
+            break  # Codes are looked through only as they are moved.
         element = before_widening(producer.yielded[0])
         source = dict(zip(producer.arguments, producer.inputs)).get(element)
         if source is None or not isinstance(source.value.type, ir.RankedTensorType):

@@ -179,13 +179,15 @@ def loop_position(loop: int) -> Val:
     return emit("linalg.index", ir.IndexType.get(), dim=ir.IntegerAttr.get(integer(64), loop))
 
 
-def evaluate_index(expression: ir.AffineExpr) -> Val:
-    """An index expression's value, inside a generic's body."""
+def evaluate_index(
+    expression: ir.AffineExpr, position: Callable[[int], Val] = loop_position
+) -> Val:
+    """An index expression's value; by default, inside a generic's body."""
     if isinstance(expression, ir.AffineDimExpr):
-        return loop_position(expression.position)
+        return position(expression.position)
     if isinstance(expression, ir.AffineConstantExpr):
         return index(expression.value)
-    lhs, rhs = evaluate_index(expression.lhs), evaluate_index(expression.rhs)
+    lhs, rhs = (evaluate_index(side, position) for side in (expression.lhs, expression.rhs))
     if isinstance(expression, ir.AffineAddExpr):
         return lhs + rhs
     if isinstance(expression, ir.AffineMulExpr):

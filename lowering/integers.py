@@ -9,7 +9,7 @@ from narrowfloat.lowering.values import Val, emit, integer, select
 
 
 def from_integer(value: Val, source: IntegerFormat, wide: FloatFormat, result: FloatFormat) -> Val:
-    """The integer as `wide`: exact, or else off by less than can change its rounding to `result`."""
+    """The integer as `wide`: exact, or off by too little to change its rounding to `result`."""
     name, precision = "sitofp" if source.signed else "uitofp", f64.mantissa_bits + 1
     if source.width > precision and result != f64:
         # Bits that f64 has no room for become one sticky bit. This works in two's complement too.

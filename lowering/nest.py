@@ -11,9 +11,8 @@ from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.traversal import is_used, nested_ops
 from narrowfloat.lowering.access import Lanes, Point, View, flatten, is_row_major
 from narrowfloat.lowering.body import Body
-from narrowfloat.lowering.control import require
-from narrowfloat.lowering.generic import Generic, Operand, dimension, evaluate_index, shape_of
-from narrowfloat.lowering.values import Index, Val, index, is_exactly, product
+from narrowfloat.lowering.generic import Generic, Operand, evaluate_index, shape_of
+from narrowfloat.lowering.values import Index, Val, is_exactly, product
 
 
 @dataclass(frozen=True)
@@ -93,13 +92,13 @@ class _Walk:
 
 
 def read_nest(op: ir.Operation) -> LoopNest:
-    """Emits the size checks and flat views of a generic, and describes its loops.
+    """Emits the flat views of a generic, and describes its loops.
 
     A block scale's index `k floordiv 128` counts as `k`: its stride along K is per block.
     """
     _load_irregular_inputs(Generic(op))
     generic = Generic(op)
-    sizes = _checked_sizes(generic)
+    sizes = [generic.size(loop) for loop in range(len(generic.reductions))]
     symbols: list[Symbolic] = [
         {(): size} if isinstance(size, int) else {(f"loop {loop}",): 1}
         for loop, size in enumerate(sizes)
@@ -155,25 +154,6 @@ def _merged_loops(
             else:
                 groups.append([inner])
     return groups
-
-
-def _checked_sizes(generic: Generic) -> list[Index]:
-    sizes = [generic.size(loop) for loop in range(len(generic.reductions))]
-    first: dict[int, str] = {}
-    for number, operand in enumerate(generic.operands):
-        for position, (loop, static) in enumerate(zip(operand.loops, shape_of(operand.value))):
-            if loop is None:
-                continue
-            name = f"dimension {position} of {operand.value.type}"
-            known = generic.static_sizes[loop]
-            if static is None and (known is not None or loop in first):
-                require(
-                    index(dimension(operand.value, position)).eq(sizes[loop]),
-                    f"dynamic sizes disagree: {name} (operand {number}) must equal "
-                    f"{first[loop] if known is None else known}",
-                )
-            first.setdefault(loop, name)
-    return sizes
 
 
 def _linear(expression: ir.AffineExpr) -> Counter[int | None] | None:

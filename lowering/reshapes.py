@@ -6,11 +6,8 @@ from itertools import accumulate
 from mlir import ir
 from mlir.dialects import tensor
 
-from narrowfloat.dialect.conversion import Conversion
-from narrowfloat.dialect.ops import build_convert
 from narrowfloat.dialect.traversal import defining_op, nested_ops, users
-from narrowfloat.dialect.types import format_of, shape_of, with_element
-from narrowfloat.lowering.control import require
+from narrowfloat.dialect.types import format_of, with_element
 from narrowfloat.lowering.decompose import map_elements
 from narrowfloat.lowering.fusion_plan import look_through, producer_of
 from narrowfloat.lowering.generic import (
@@ -28,7 +25,7 @@ from narrowfloat.lowering.generic import (
     substitute,
 )
 from narrowfloat.lowering.rewriting import before, copy_op, rebuild, replace
-from narrowfloat.lowering.values import Index, Val, index, product
+from narrowfloat.lowering.values import Index, Val, product
 
 MOVES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice", "tensor.cast")
 
@@ -41,32 +38,41 @@ def widen_after(op: ir.Operation) -> Sequence[ir.Value] | None:
     wide = op.operands[0]
     if not all(isinstance(value.type, ir.RankedTensorType) for value in (wide, op.result)):
         return None
-    source, format, _ = look_through(Operand.whole(wide))
-    if format is None or (result := format_of(wide.type)) is None or format == result:
+    source = look_through(Operand.whole(wide))
+    if source.format in (None, format_of(wide.type)):
         return None
-    narrow, element = source.value, source.value.type.element_type
-    if source.loops != list(range(wide.type.rank)):
-        narrow = build_map([source], dimensions(wide), element, lambda value: value)
+    narrow, element = source.operand.value, source.operand.value.type.element_type
+    if source.operand.loops != list(range(wide.type.rank)):
+        narrow = build_map([source.operand], dimensions(wide), element, lambda value: value)
     operands = [cast_to(narrow, with_element(wide.type, element)), *list(op.operands)[1:]]
     moved = rebuild(op, operands, [with_element(op.result.type, element)])
-    conversion = Conversion(format, result)
-    return [map_elements(lambda value: build_convert(value, conversion), moved, op.result.type)]
+    return [map_elements(lambda value: source.widen(value, wide.type), moved, op.result.type)]
 
 
 def sink_collapses(root: ir.Operation) -> None:
-    """Between two generics, a collapse moves below the second, which works on more loops."""
-    pending = [op for op in nested_ops(root, {"tensor.collapse_shape"}) if _sole_producer(op)]
+    """Between two generics, a collapse moves below the second, which works on more loops.
+
+    A contraction takes only more batch loops: others might no longer make one matrix.
+    """
+    pending = [
+        op for op in nested_ops(root, {"tensor.collapse_shape"}) if producer_of(op.operands[0])
+    ]
     for op in pending:
         using = users(op.result)
         if len(using) != 1 or using[0].name != "linalg.generic":
             continue
         consumer = Generic(using[0])
         operand = next((each for each in consumer.operands if each.value == op.result), None)
-        if operand is None or consumer.product_sum is not None:
+        if operand is None:
             continue
         with before(consumer.op):
             splits = _splits(consumer, operand, _groups(op), dimensions(op.operands[0]))
-            if splits is None:
+            factors = consumer.inputs[:2] if consumer.product_sum else []
+            if splits is None or any(
+                consumer.reductions[loop] or loop not in factor.walked
+                for loop in splits
+                for factor in factors
+            ):
                 continue
             expanded = _expand_loops(consumer, splits, {operand: op.operands[0]})
             counts = [len(splits.get(loop or 0, [0])) for loop in consumer.outputs[0].loops]
@@ -164,16 +170,10 @@ def _expand_loops(generic: Generic, splits: Splits, known: Mapping[Operand, ir.V
 def _expand_value(operand: Operand, splits: Splits) -> ir.Value:
     if operand.walked.isdisjoint(splits):
         return operand.value
-    groups = []
-    for position, loop in enumerate(operand.loops):
-        size = dimension(operand.value, position)
-        groups.append(splits[loop] if loop is not None and loop in splits else [size])
-        if loop in splits and shape_of(operand.value)[position] is None:
-            require(
-                index(size).eq(product(groups[-1])),
-                f"dynamic sizes disagree: dimension {position} of {operand.value.type} "
-                "must equal that of the reshaped operand",
-            )
+    groups = [
+        [dimension(operand.value, position)] if loop is None or loop not in splits else splits[loop]
+        for position, loop in enumerate(operand.loops)
+    ]
     sizes, element = [size for group in groups for size in group], operand.value.type.element_type
     collapsed = ir.RankedTensorType.get(static_shape(list(map(product, groups))), element)
     return tensor.ExpandShapeOp(

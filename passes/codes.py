@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from narrowfloat.dialect.constants import constant_array
 from narrowfloat.dialect.formats import FloatFormat
 from narrowfloat.dialect.traversal import defined_values, nested_ops
 from narrowfloat.dialect.types import format_of, mlir_type, with_element
+from narrowfloat.lowering.retyping import retype_constant, retype_global, retype_signature
 from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.values import Val, integer
 from narrowfloat.passes.base import Pass
@@ -59,25 +59,11 @@ def _record_formats(op: ir.Operation) -> None:
 
 def _retype_attributes(op: ir.Operation) -> None:
     if op.name in ("func.func", "gpu.func"):
-        type = op.attributes["function_type"].value
-        inputs, results = ([*map(_code_type, types)] for types in (type.inputs, type.results))
-        op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
+        retype_signature(op, _code_type)
     elif op.name == "arith.constant":
-        _retype_constant(op, "value")
+        retype_constant(op, "value", _code_type)
     elif op.name == "memref.global":
-        op.attributes["type"] = ir.TypeAttr.get(_code_type(op.attributes["type"].value))
-        if "initial_value" in op.attributes:
-            _retype_constant(op, "initial_value")
-
-
-def _retype_constant(op: ir.Operation, name: str) -> None:
-    attribute = op.attributes[name]
-    if format := _coded_format(attribute.type):
-        codes, type = constant_array(attribute).view(format.code_dtype), _code_type(attribute.type)
-        if isinstance(type, ir.ShapedType):
-            op.attributes[name] = ir.DenseElementsAttr.get(codes.copy(), type=type)
-        else:
-            op.attributes[name] = ir.IntegerAttr.get(type, int(codes))
+        retype_global(op, _code_type)
 
 
 def _resize(op: ir.Operation) -> Sequence[ir.Value] | None:

@@ -25,12 +25,12 @@ class Fuse(Pass):
 
     def apply(self, root: ir.Operation) -> None:
         apply_rules(root, {"linalg.generic": _detach_output})
-        run_upstream(root, *_CLEAN_UP)
+        run_upstream(root, *_CLEAN_UP, "cse", "canonicalize")
         if nested_ops(root, reshapes.MOVES):
-            apply_rules(root, dict.fromkeys(reshapes.MOVES, reshapes.widen_after))
             for move in (reshapes.sink_collapses, reshapes.hoist_expansions):
                 move(root)
                 run_upstream(root, *_CLEAN_UP)
+            apply_rules(root, dict.fromkeys(reshapes.MOVES, reshapes.widen_after))
 
         generics = nested_ops(root, {"linalg.generic"})
         replacements = [fuse(group) for group in plan_fusion(root)]

@@ -8,8 +8,15 @@ from mlir import ir
 from narrowfloat.dialect.traversal import defining_op, in_kernel
 from narrowfloat.dialect.types import shape_of
 from narrowfloat.lowering.control import require
-from narrowfloat.lowering.decompose import map_elements
-from narrowfloat.lowering.generic import dimension, dimensions, mixed_values
+from narrowfloat.lowering.generic import (
+    Generic,
+    Operand,
+    dimension,
+    dimensions,
+    evaluate_index,
+    loops_in,
+    mixed_values,
+)
 from narrowfloat.lowering.rewriting import Rule, apply_rules, rebuild
 from narrowfloat.lowering.values import Index, Val, index, product, select
 from narrowfloat.passes.base import Pass
@@ -30,6 +37,7 @@ class InsertGuards(Pass):
         rules |= dict.fromkeys(("tensor.extract_slice", "tensor.insert_slice"), _check_slice)
         rules |= dict.fromkeys(("tensor.extract", "tensor.insert"), _check_indices)
         rules |= {"memref.subview": _check_slice, "tensor.concat": _check_concatenation}
+        rules["linalg.generic"] = _check_loop_sizes
         apply_rules(root, {name: _on_host(rule) for name, rule in rules.items()})
 
 
@@ -45,16 +53,43 @@ def _require_equal(actual: Index, expected: Index, message: str) -> None:
 def _divide_safely(op: ir.Operation) -> Sequence[ir.Value] | None:
     """A division by zero, or one that overflows, has no defined result: it divides by one."""
     divisor = defining_op(op.operands[1])
-    if divisor is not None and divisor.name == "arith.constant":
+    is_constant = divisor is not None and divisor.name == "arith.constant"
+    if is_constant or isinstance(op.result.type, ir.RankedTensorType):
         return None
 
-    def divide(a: Val, b: Val) -> ir.Value:
-        traps = b.eq(0)
-        if op.name.endswith("si"):
-            traps = traps | (b.eq(-1) & a.eq(1 << (a.width - 1)))
-        return rebuild(op, [a, select(traps, 1, b)], [a.type])[0]
+    a, b = map(Val, op.operands)
+    traps = b.eq(0)
+    if op.name.endswith("si"):
+        traps = traps | (b.eq(-1) & a.eq(1 << (a.width - 1)))
+    return rebuild(op, [a, select(traps, 1, b)], [a.type])
 
-    return [map_elements(divide, list(op.operands), op.result.type)]
+
+def _check_loop_sizes(op: ir.Operation) -> None:
+    generic = Generic(op)
+    names = {loop: str(size) for loop, size in enumerate(generic.static_sizes) if size is not None}
+    for number, operand in enumerate(generic.operands):
+        for position, (loop, size) in enumerate(zip(operand.loops, shape_of(operand.value))):
+            name = f"dimension {position} of operand {number} ({operand.value.type})"
+            if loop is None:
+                _check_reach(generic, operand, position, name)
+            elif size is None and loop in names:
+                actual = dimension(operand.value, position)
+                _require_equal(actual, generic.size(loop), f"{name} must equal {names[loop]}")
+            else:
+                names.setdefault(loop, name)
+
+
+def _check_reach(generic: Generic, operand: Operand, position: int, name: str) -> None:
+    """Like upstream's verifier for static sizes, this looks at the first and last iterations."""
+    expression = operand.indices[position]
+    sizes = {loop: generic.size(loop) for loop in loops_in(expression)}
+    limit = dimension(operand.value, position)
+    if all(isinstance(size, int) for size in (limit, *sizes.values())):
+        return
+    first = evaluate_index(expression, lambda loop: index(0))
+    last = evaluate_index(expression, lambda loop: index(sizes[loop] - 1))
+    inside = first.compare("ult", limit) & last.compare("ult", limit)
+    require(inside | index(product(list(sizes.values()))).eq(0), f"{name} is too small")
 
 
 def _check_cast(op: ir.Operation) -> None:

@@ -17,6 +17,7 @@ from narrowfloat.lowering.targets import GpuTarget
 from narrowfloat.passes.base import TargetPass, option, run_upstream
 from narrowfloat.passes.bufferize import Bufferize
 from narrowfloat.passes.fuse import Fuse
+from narrowfloat.passes.guards import InsertGuards
 from narrowfloat.passes.recognize import RecognizeContractions
 from narrowfloat.passes.to_linalg import ToLinalg
 
@@ -42,7 +43,7 @@ class KernelPass(TargetPass):
     def prepare(self, root: ir.Operation) -> None:
         """Run alone, a kernel pass first brings tensors and named ops to generics on memrefs."""
         if any(map(_needs_preparing, nested_ops(root))):
-            for stage in (ToLinalg(), RecognizeContractions(), Fuse(), Bufferize()):
+            for stage in (ToLinalg(), InsertGuards(), RecognizeContractions(), Fuse(), Bufferize()):
                 stage.apply(root)
 
 

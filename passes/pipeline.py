@@ -43,7 +43,7 @@ class Lower(KernelPass):
     def stages(self) -> list[Pass]:
         target = self.target
         to_kernels = [
-            *(Verify(), InsertGuards(), ToLinalg(), RecognizeContractions(), WidenArithmetic()),
+            *(Verify(), ToLinalg(), InsertGuards(), RecognizeContractions(), WidenArithmetic()),
             *(UseCodes(), Fuse(), Bufferize()),
             LowerMatmul(target, self.threads, self.tile),
             LowerLoops(target, self.threads),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from narrowfloat.lowering import decompose
+from narrowfloat.lowering.extracts import extract_to_input, size_as_affine
 from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.passes.base import Pass, run_upstream
 
@@ -27,3 +28,4 @@ class ToLinalg(Pass):
         }
         apply_rules(root, rules)
         run_upstream(root, "convert-elementwise-to-linalg", "linalg-generalize-named-ops")
+        apply_rules(root, {"linalg.generic": extract_to_input, "arith.divsi": size_as_affine})

@@ -9,7 +9,7 @@ from narrowfloat.dialect.diagnostics import op_error
 from narrowfloat.dialect.traversal import is_public, nested_ops
 from narrowfloat.lowering import sub_byte
 from narrowfloat.lowering.control import require
-from narrowfloat.lowering.cpu import masked_halves
+from narrowfloat.lowering.cpu import storage
 from narrowfloat.lowering.generic import mixed_values
 from narrowfloat.lowering.rewriting import apply_rules, before, mark_parameter
 from narrowfloat.lowering.values import Val, constant, index, integer
@@ -36,6 +36,8 @@ class ToLlvm(Pass):
             _follow_c_abi(function)
         for allocation in nested_ops(root, {"memref.alloc"}):
             _check_allocation(allocation)
+        storage.store_constants_as_bytes(root)
+        storage.move_halves_as_integers(root)
         run_upstream(root, *VECTORS_TO_1D, *MEMREFS_TO_FLAT)
         apply_rules(root, sub_byte.RULES)
         run_upstream(
@@ -46,7 +48,6 @@ class ToLlvm(Pass):
             "convert-to-llvm",
             "reconcile-unrealized-casts",
         )
-        apply_rules(root, masked_halves.RULES)
         require_llvm_dialect(root)
 
 

@@ -63,7 +63,8 @@ def _declaration(signature: Signature, types: dict[str, str], taken: set[str]) -
         if prefix or (results and signature.results[0].is_buffer):
             arguments, results = [f"{results[0]} *", *arguments], []
     label = "" if symbol == name else f' __asm__("{_escaped(symbol)}")'
-    return f"{prefix}{results[0] if results else 'void'} {name}({', '.join(arguments) or 'void'}){label};"
+    returned = results[0] if results else "void"
+    return f"{prefix}{returned} {name}({', '.join(arguments) or 'void'}){label};"
 
 
 def _identifier(symbol: str, taken: set[str]) -> str:

@@ -1,0 +1,97 @@
+"""How data is handed to LLVM, where its own handling is slow or unsafe."""
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import memref
+
+from narrowfloat.dialect.constants import constant_array
+from narrowfloat.dialect.traversal import defined_values, nested_ops
+from narrowfloat.dialect.types import element_type, with_element
+from narrowfloat.lowering.retyping import retype_global, retype_signature
+from narrowfloat.lowering.rewriting import apply_rules, before
+from narrowfloat.lowering.values import emit, index, integer
+
+_NEEDS_FLOATS = (
+    "llvm.",
+    "x86vector.",
+    "func.",
+    "builtin.",
+    "arith.extf",
+    "arith.truncf",
+    "arith.constant",
+)
+
+
+def _as_integers(type: ir.Type) -> ir.Type:
+    is_half = isinstance(element_type(type), ir.BF16Type | ir.F16Type)
+    return with_element(type, integer(16)) if is_half else type
+
+
+def _buffers_as_integers(type: ir.Type) -> ir.Type:
+    return _as_integers(type) if isinstance(type, ir.MemRefType) else type
+
+
+def _is_half_value(value: ir.Value) -> bool:
+    return _as_integers(value.type) != _buffers_as_integers(value.type)
+
+
+def move_halves_as_integers(root: ir.Operation) -> None:
+    """Leaves bf16 and f16 only at calls and instructions that need them.
+
+    Merely moving them, LLVM may call `__truncsfbf2`, which older libgcc lacks, or abort.
+    """
+    ops = nested_ops(root)
+    pinned = [op for op in ops if op.name.startswith(_NEEDS_FLOATS)]
+    uses = [
+        (op, position, operand.type)
+        for op in pinned
+        for position, operand in enumerate(op.operands)
+        if _is_half_value(operand)
+    ]
+    floats = [value for op in pinned for value in _boundary_values(op) if _is_half_value(value)]
+    kept = set(floats)
+    for op in ops:
+        for value in defined_values(op):
+            if (type := _as_integers(value.type)) != value.type and value not in kept:
+                value.set_type(type)
+        if op.name == "func.func":
+            retype_signature(op, _buffers_as_integers)
+        elif op.name == "memref.global":
+            retype_global(op, _as_integers)
+    for value in floats:
+        owner, is_argument = value.owner, isinstance(value.owner, ir.Block)
+        place = ir.InsertionPoint.at_block_begin if is_argument else ir.InsertionPoint.after
+        with place(owner), value.location:
+            bits = emit("arith.bitcast", _as_integers(value.type), value)
+        value.replace_all_uses_except(bits, bits.owner.operation)
+    for op, position, type in uses:
+        with before(op):
+            op.operands[position] = emit("arith.bitcast", type, op.operands[position])
+
+
+def _boundary_values(op: ir.Operation) -> list[ir.Value]:
+    entries = [region.blocks[0] for region in op.regions if len(region.blocks)]
+    return [*op.results, *(argument for block in entries for argument in block.arguments)]
+
+
+def store_constants_as_bytes(root: ir.Operation) -> None:
+    """LLVM IR travels as text, where bytes are many times shorter and faster than numbers."""
+    flattened = {}
+    for op in nested_ops(root, {"memref.global"}):
+        value = op.attributes["initial_value"] if "initial_value" in op.attributes else None
+        if value is None or isinstance(value, ir.UnitAttr) or getattr(value, "is_splat", False):
+            continue
+        with before(op):
+            data = np.ascontiguousarray(constant_array(value)).reshape(-1).view(np.uint8)
+        type = ir.MemRefType.get([data.size], integer(8))
+        op.attributes["type"] = ir.TypeAttr.get(type)
+        op.attributes["initial_value"] = ir.DenseElementsAttr.get(data, signless=True)
+        op.attributes["alignment"] = ir.IntegerAttr.get(integer(64), 64)
+        flattened[op.attributes["sym_name"].value] = type
+
+    def view(op: ir.Operation) -> list[ir.Value] | None:
+        if (name := op.attributes["name"].value) not in flattened:
+            return None
+        return [memref.view(op.result.type, memref.get_global(flattened[name], name), index(0), [])]
+
+    apply_rules(root, {"memref.get_global": view})
