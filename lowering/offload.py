@@ -18,11 +18,12 @@ from narrowfloat.lowering.values import Val, emit, index, integer
 KERNEL_NAME = "narrow.kernel_name"
 
 Run = list[ir.Operation]
-"""Ops of one block, in order, that become one kernel."""
+"""Ops of one block, in order, that become one kernel, and the frees among them, which wait."""
 
 _HOST_ONLY = {
     *("memref.alloc", "memref.dealloc", "memref.realloc", "func.call_indirect", "func.constant"),
-    *("gpu.launch", "gpu.launch_func", "gpu.alloc", "gpu.dealloc", "gpu.memcpy", "gpu.wait"),
+    *("gpu.launch", "gpu.launch_func", "gpu.alloc", "gpu.dealloc", "gpu.memcpy", "gpu.memset"),
+    "gpu.wait",
 }
 _FREE = {"arith.constant", "ub.poison", "cf.assert", "memref.dim", "memref.rank"}
 _INTEGER_DIALECTS = ("arith.", "index.", "affine.apply", "affine.min", "affine.max")
@@ -63,6 +64,8 @@ class Placement:
                 if (side is Side.DEVICE or follows) and self._can_move(inner):
                     run.append(inner)
                     computed.update(inner.results)
+                elif inner.name == "memref.dealloc" and run:
+                    run.append(inner)
                 elif follows or (side is not Side.EITHER and inner.name != "memref.alloc"):
                     yield from [run] if _needs_kernel(run) else []
                     run, computed = [], set()
@@ -147,7 +150,7 @@ def _needs_kernel(run: Run) -> bool:
         if op.name == "memref.load" and not isinstance(op.result.type, ir.VectorType):
             if any(map(_enclosing_launch, users(op.result))):
                 return True
-        elif not _is_host_arithmetic(op):
+        elif op.name != "memref.dealloc" and not _is_host_arithmetic(op):
             return True
     return False
 
@@ -176,7 +179,10 @@ def _wrap(run: Run) -> ir.Operation:
         with ir.InsertionPoint(launch.regions[0].blocks[0]):
             terminator = gpu.TerminatorOp()
     for op in run:
-        op.move_before(terminator)
+        if op.name == "memref.dealloc":
+            op.move_after(launch)
+        else:
+            op.move_before(terminator)
     return launch
 
 

@@ -18,12 +18,13 @@ from narrowfloat.passes.to_llvm import MEMREFS_TO_FLAT, VECTORS_TO_1D, require_l
 
 # Every ROCm 6 loads version 5, but not LLVM's default.
 _CODE_OBJECT_VERSION = '#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>'
-# Upstream's passes for these run on a func.func only.
+# Upstream has no pass that applies these to a gpu.func.
 _LOWER_REDUCTIONS_AND_MASKS = """
 module attributes {transform.with_named_sequence} {
   transform.named_sequence @lower(%kernels: !transform.any_op {transform.readonly}) {
     transform.apply_patterns to %kernels {
       transform.apply_patterns.vector.lower_multi_reduction
+      transform.apply_patterns.vector.lower_scan
       transform.apply_patterns.vector.lower_masked_transfers
     } : !transform.any_op
     transform.yield
@@ -67,6 +68,7 @@ def lower_kernels(module: ir.Operation, target: GpuTarget) -> None:
     run_upstream(module, "canonicalize{region-simplify=disabled}")
     for name in signatures:
         kernel_abi.drop_unused_arguments(symbols[name])
+    backend_limits.check_converted(module, target)
     require_llvm_dialect(module)
     backend_limits.check_lowered(symbols, target)
     for symbol in symbols.values():
@@ -77,7 +79,7 @@ def lower_kernels(module: ir.Operation, target: GpuTarget) -> None:
 
 
 def _convert(module: ir.Operation, target: GpuTarget) -> None:
-    if nested_ops(module, {"vector.multi_reduction", "vector.mask"}):
+    if nested_ops(module, {"vector.multi_reduction", "vector.scan", "vector.mask"}):
         script = ir.Module.parse(_LOWER_REDUCTIONS_AND_MASKS)
         interpreter.apply_named_sequence(module, script.body.operations[0], script)
     apply_rules(module, device_ops.SOURCE_RULES)

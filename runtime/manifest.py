@@ -16,14 +16,13 @@ from narrowfloat.lowering.amdgpu.kernel_abi import Slot, byte_size, slots_of
 from narrowfloat.lowering.targets import GpuTarget
 from narrowfloat.passes.base import run_upstream
 from narrowfloat.passes.outline import symbols_of
+from narrowfloat.passes.to_llvm import MEMREFS_TO_FLAT
 from narrowfloat.runtime.manifest_steps import Record, StepWriter
 from narrowfloat.runtime.manifest_values import Parts, has_layout, sizes_of, strides_of
 from narrowfloat.runtime.signature import Parameter, Signature
 
 FORMAT = "narrowfloat-manifest"
 VERSION = 1
-
-_SIMPLIFY_HOST = "func.func(expand-strided-metadata,lower-affine,lift-cf-to-scf,cse)"
 
 
 def write_manifest(
@@ -33,7 +32,7 @@ def write_manifest(
     signatures: Mapping[str, Signature],
 ) -> str:
     """`kernels` are `program`'s, lowered. Its host functions are simplified in place."""
-    run_upstream(program, _SIMPLIFY_HOST)
+    run_upstream(program, f"func.func({','.join(MEMREFS_TO_FLAT)},lift-cf-to-scf,cse)")
     contents = _Contents(symbols_of(program), kernels)
     contents.add_functions(signatures)
     document = {

@@ -70,6 +70,8 @@ def apply(name: str, *operands: Expression) -> Expression:
     if all(isinstance(each, int) for each in operands):
         with suppress(ZeroDivisionError):
             return evaluate([name, *operands], {})
+    if name == "eq" and operands[0] == operands[1]:
+        return 1
     if name == "select" and isinstance(operands[0], int):
         return operands[1 if operands[0] else 2]
     if name in _IDENTITIES and _IDENTITIES[name] in operands:

@@ -164,9 +164,9 @@ class _Call:
         grid, block = (
             [evaluate(each, variables) for each in step[key]] for key in ("grid", "block")
         )
-        if 0 in grid:
+        if min(grid) < 1:
             return
-        if min(*grid, *block) < 1 or any(a * b > _MOST_THREADS for a, b in zip(grid, block)):
+        if min(block) < 1 or any(a * b > _MOST_THREADS for a, b in zip(grid, block)):
             raise NarrowError(
                 f"cannot launch {name} on {grid} blocks of {block} threads: HIP takes 1 to "
                 f"{_MOST_THREADS} threads along each axis"

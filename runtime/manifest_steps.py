@@ -137,13 +137,13 @@ class StepWriter:
 
     def _allocate(self, op: ir.Operation) -> None:
         type = op.results[0].type
-        if has_layout(type) or len(op.results) > 1:
-            raise ArgumentError("must be synchronous, and row-major, in a launch manifest")
-        sizes = filled(type.shape, [self._parts[operand] for operand in op.operands])
-        self._parts[op.result] = row_major(self._new_buffer(sizes, type.element_type), sizes)
+        if has_layout(type):
+            raise ArgumentError("must allocate a row-major memref in a launch manifest")
+        sizes = filled(type.shape, [self._parts[operand] for operand in _data_operands(op)])
+        self._parts[op.results[0]] = row_major(self._new_buffer(sizes, type.element_type), sizes)
 
     def _free(self, op: ir.Operation) -> None:
-        self._step("free", address=self._parts[op.operands[0]][0])
+        self._step("free", address=self._parts[_data_operands(op)[0]][0])
 
     def _source_address(self, load: ir.Operation) -> Expression:
         source, *indices = load.operands
@@ -165,7 +165,7 @@ class StepWriter:
         self._parts[op.result] = [name]
 
     def _copy(self, op: ir.Operation) -> None:
-        to, source = op.operands
+        to, source = _data_operands(op)
         if has_layout(to.type) or has_layout(source.type):
             raise ArgumentError("must copy between row-major memrefs in a launch manifest")
         address, *sizes = self._fields([source])
@@ -176,12 +176,13 @@ class StepWriter:
         message = op.attributes["msg"].value
         if "error: " not in message:
             message = diagnostic("error", op.location, message).headline
-        self._step("check", condition=self._parts[op.operands[0]][0], message=message)
+        if (condition := self._parts[op.operands[0]][0]) != 1:
+            self._step("check", condition=condition, message=message)
 
     def _launch(self, op: ir.Operation) -> None:
         launch = op.opview
-        if len(op.results) or launch.clusterSizeX is not None:
-            raise ArgumentError("must be synchronous, with no cluster, in a launch manifest")
+        if launch.clusterSizeX is not None:
+            raise ArgumentError("has clusters, which these chips lack")
         kernel, operands = op.attributes["kernel"].value[-1], list(launch.kernelOperands)
         slots = self._symbols.kernel(kernel)
         self._step(
@@ -213,6 +214,11 @@ class StepWriter:
         for region, arm in zip(op.regions, self._branch(self._parts[op.operands[0]][0])):
             with self._nested(arm):
                 self._write_region(region, results)
+        # A launch skips an empty grid by itself.
+        match self.steps[-1]:
+            case {"then": [{"grid": [size, *_]} as launch], "else": [], "condition": condition}:
+                if condition == ["lt", 0, size]:
+                    self.steps[-1] = launch
 
     def _switch(self, op: ir.Operation) -> None:
         results, (default, *regions) = self._variables(op.results), list(op.regions)
@@ -266,6 +272,11 @@ class StepWriter:
         self._parts.update(zip(values, [self._parts[source] for source in sources]))
 
 
+def _data_operands(op: ir.Operation) -> list[ir.Value]:
+    """Steps happen in order, so that async tokens carry nothing."""
+    return [each for each in op.operands if str(each.type) != "!gpu.async.token"]
+
+
 _WRITERS: dict[str, Callable[[StepWriter, ir.Operation], None]] = {
     "arith.constant": StepWriter._constant,
     "index.constant": StepWriter._constant,
@@ -279,6 +290,7 @@ _WRITERS: dict[str, Callable[[StepWriter, ir.Operation], None]] = {
     "memref.load": StepWriter._read,
     "vector.load": StepWriter._read_vector,
     "gpu.memcpy": StepWriter._copy,
+    "gpu.wait": lambda writer, op: None,
     "cf.assert": StepWriter._check,
     "gpu.launch_func": StepWriter._launch,
     "func.call": StepWriter._call,

@@ -11,17 +11,18 @@ from narrowfloat.dialect.diagnostics import error_at, op_error
 from narrowfloat.dialect.traversal import defining_op, nested_ops
 from narrowfloat.dialect.types import format_of
 from narrowfloat.lowering.amdgpu.device_ops import PRIVATE_SPACE
+from narrowfloat.lowering.amdgpu.workgroup_ops import LDS_SPACE, MAX_BLOCK_THREADS, is_in_lds
 from narrowfloat.lowering.targets import KIB, GpuTarget
 
-MAX_BLOCK_THREADS = 1024
 MAX_VECTOR_ELEMENTS = 4096
 MAX_PRIVATE_BYTES = 64 * KIB
 """Per thread. LLVM's own limit is twice this, and has to hold spilled registers too."""
 
+_F32_ONLY = r"cos|exp2|log|rcp|sin|sqrt"
 _CDNA2 = (
     r"work(item|group)\.id\..|wavefrontsize|mbcnt\...|ballot|(s\.)?barrier|iglp\.opt|sched\..*"
     r"|s\.(nop|sleep|waitcnt|setprio)|ds_bpermute|ds_swizzle|update\.dpp|read(first)?lane|fmed3"
-    r"|cos|exp2?|log|rcp|sin|sqrt|cvt\.pkrtz|make\.buffer\.rsrc|raw\..*|load\.to\.lds"
+    rf"|{_F32_ONLY}|cvt\.pkrtz|make\.buffer\.rsrc|raw\..*|load\.to\.lds"
     r"|global\.load\.lds|mfma\.f\d+\.[\dx]+(f16|f32|f64|bf16\.1k)|mfma\.i32\.\d+x\d+x4i8"
 )
 _CDNA3 = (
@@ -38,34 +39,52 @@ _ROCDL_OPS = {
 _LIBM = re.compile(r"llvm\.intr\.(a?(sin|cos|tan)[h2]?|sincos|exp(2|10)?|log(2|10)?|powi?)")
 _INSTRUCTIONS_FOR_F32 = re.compile(r"llvm\.intr\.(sin|cos|exp(2|10)?|log(2|10)?|powi?)")
 _KNOWN_INTRINSICS = {"llvm.amdgcn.implicitarg.ptr", "llvm.amdgcn.perm"}
+_UNSUPPORTED = {
+    "gpu.printf": "printing needs ROCm's device libraries",
+    "vector.print": "printing needs ROCm's device libraries",
+    "vector.vscale": "a GPU has no scalable vectors",
+    "rocdl.exp": "MLIR translates it to another instruction; use math.exp",
+}
 _FP8_OPS = ("amdgpu.ext_packed_fp8", "amdgpu.packed_", "amdgpu.mfma", "amdgpu.sparse_mfma")
 
 
 def check_source(symbols: Mapping[str, ir.Operation], target: GpuTarget) -> None:
-    """The checks that need MLIR's own types, which the LLVM dialect no longer has."""
-    for symbol in symbols.values():
-        if "known_block_size" in symbol.attributes:
-            sizes = list(symbol.attributes["known_block_size"])
-            if min(sizes) < 1 or math.prod(sizes) > MAX_BLOCK_THREADS:
-                block = "x".join(map(str, sizes))
-                message = f"a block of {block} threads is not within 1 to {MAX_BLOCK_THREADS}"
-                raise error_at(symbol.location, message)
+    """The checks that need MLIR's own ops and types, which the LLVM dialect no longer has."""
+    for name, symbol in symbols.items():
+        _check_symbol(name, symbol)
         for op in nested_ops(symbol):
             if op.name == "func.call":
                 _check_callee(op, symbols)
             elif op.name.startswith(_FP8_OPS):
                 _check_formats(op, target)
+            elif reason := _UNSUPPORTED.get(op.name):
+                raise op_error(op, f"cannot run in a kernel: {reason}")
             for result in op.results:
-                _check_vector_size(op, result.type)
+                _check_vector(op, result.type)
 
 
-def _check_vector_size(op: ir.Operation, type: ir.Type) -> None:
-    if isinstance(type, ir.VectorType) and math.prod(type.shape) > MAX_VECTOR_ELEMENTS:
-        raise op_error(
-            op,
-            f"makes {type}, but a GPU thread's vectors hold at most {MAX_VECTOR_ELEMENTS} "
-            "elements; use a tensor or a memref",
-        )
+def _check_symbol(name: str, symbol: ir.Operation) -> None:
+    attributes = symbol.attributes
+    if name.startswith("llvm."):
+        raise op_error(symbol, "has a name that LLVM keeps for its intrinsics")
+    if "known_block_size" in attributes:
+        sizes = list(attributes["known_block_size"])
+        if min(sizes) < 1 or math.prod(sizes) > MAX_BLOCK_THREADS:
+            block = "x".join(map(str, sizes))
+            message = f"a block has 1 to {MAX_BLOCK_THREADS} threads, not {block}"
+            raise error_at(symbol.location, message)
+    if symbol.name == "memref.global" and "initial_value" in attributes:
+        has_value = not isinstance(attributes["initial_value"], ir.UnitAttr)
+        if has_value and is_in_lds(attributes["type"].value):
+            raise op_error(symbol, "has an initial value, which LDS cannot be given")
+
+
+def _check_vector(op: ir.Operation, type: ir.Type) -> None:
+    if not isinstance(type, ir.VectorType):
+        return
+    if type.scalable or math.prod(type.shape) > MAX_VECTOR_ELEMENTS:
+        limit = f"a fixed size of at most {MAX_VECTOR_ELEMENTS} elements"
+        raise op_error(op, f"makes {type}, but a GPU thread's vectors have {limit}")
 
 
 def _check_formats(op: ir.Operation, target: GpuTarget) -> None:
@@ -102,19 +121,20 @@ def check_lowered(symbols: Mapping[str, ir.Operation], target: GpuTarget) -> Non
             _check_memory(symbol, symbols, target)
 
 
+def check_converted(module: ir.Operation, target: GpuTarget) -> None:
+    for op in nested_ops(module):
+        if op.name.startswith("amdgpu."):
+            types = ", ".join(str(operand.type) for operand in op.operands)
+            raise op_error(op, f"on {types} is not an instruction of {target.chip}")
+
+
 def _missing_instruction(op: ir.Operation, target: GpuTarget) -> str | None:
     name = op.name
     if name.startswith("rocdl."):
-        if not re.fullmatch(_ROCDL_OPS[target.chip], name.removeprefix("rocdl.")):
-            return f"'{name}'"
-        if name.endswith("atomic.fmax") and str(op.operands[0].type) != "f64":
-            return f"'{name}' on {op.operands[0].type}"
-        if name.endswith("atomic.fadd") and "bf16" in str(op.operands[0].type):
-            return None if target.chip == "gfx950" else f"'{name}' on bf16"
-        if name.endswith(".lds") and "size" in op.attributes:
-            size = op.attributes["size"].value
-            return f"'{name}' of {size} bytes" if size > 4 and target.chip != "gfx950" else None
-    elif name.startswith("llvm.intr.") and _LIBM.fullmatch(name):
+        exists = re.fullmatch(_ROCDL_OPS[target.chip], name.removeprefix("rocdl."))
+        variant = _missing_variant(op, target) if exists else ""
+        return None if variant is None else f"'{name}'{variant}"
+    if _LIBM.fullmatch(name):
         type = op.operands[0].type
         if "f64" in str(type) or not _INSTRUCTIONS_FOR_F32.fullmatch(name):
             return f"'{name}' on {type}; narrow-expand-math replaces math ops with arithmetic"
@@ -123,6 +143,25 @@ def _missing_instruction(op: ir.Operation, target: GpuTarget) -> str | None:
     elif name == "llvm.inline_asm" and _is_unchecked_assembly(op):
         return "inline assembly that narrowfloat can check; use an amdgpu or rocdl op"
     return None
+
+
+def _missing_variant(op: ir.Operation, target: GpuTarget) -> str | None:
+    """The type or size, if any, at which the chip lacks an instruction that it has."""
+    name, is_cdna4 = op.name, target.chip == "gfx950"
+    if re.fullmatch(_F32_ONLY, name.removeprefix("rocdl.")):
+        return None if isinstance(op.result.type, ir.F32Type) else f" on {op.result.type}"
+    if name.endswith(".lds") and "size" in op.attributes:
+        size = op.attributes["size"].value
+        return f" of {size} bytes" if size > 4 and not is_cdna4 else None
+    if not name.startswith("rocdl.raw.") or name.endswith(".lds"):
+        return None
+    type = (op.result if name.endswith(".load") else op.operands[0]).type
+    is_missing = (
+        _llvm_bytes(type) not in (1, 2, 4, 8, 12, 16)
+        or (name.endswith(".fmax") and str(type) != "f64")
+        or (name.endswith(".fadd") and "bf16" in str(type) and not is_cdna4)
+    )
+    return f" on {type}" if is_missing else None
 
 
 def _is_unchecked_assembly(op: ir.Operation) -> bool:
@@ -136,7 +175,7 @@ def _check_memory(
 ) -> None:
     lds = private = 0
     for symbol in _symbols_used_by(kernel, symbols):
-        if symbol.name == "llvm.mlir.global" and symbol.attributes["addr_space"].value == 3:
+        if symbol.name == "llvm.mlir.global" and symbol.attributes["addr_space"].value == LDS_SPACE:
             lds += -(-_llvm_bytes(symbol.attributes["global_type"].value) // 16) * 16
         for op in nested_ops(symbol, {"llvm.alloca"}):
             if op.result.type != llvm.PointerType.get(PRIVATE_SPACE):

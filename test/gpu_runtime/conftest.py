@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -47,3 +48,9 @@ def hip_headers():
         folders.append(Path(triton.origin).parent / "backends/amd/include")
     found = [folder for folder in folders if (folder / "hip/hip_runtime_api.h").exists()]
     return found[0] if found else pytest.skip("needs HIP's headers")
+
+
+@pytest.fixture
+def compiler():
+    found = next(filter(None, map(shutil.which, ["clang-22", "clang", "cc"])), None)
+    return found or pytest.skip("needs a C compiler")

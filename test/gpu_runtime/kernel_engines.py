@@ -135,7 +135,7 @@ class CpuEngine:
     def __init__(self, program):
         text = re.sub(r"@llvm\.(amdgcn\.|(?=trap))", "@fake_gpu.", program.llvm_ir)
         text = re.sub(
-            r"(?m)^(target|attributes) .*| #\d+|amdgpu_kernel | ?addrspace\(\d\)", "", text
+            r"(?m)^(target|attributes) .*| #\d+|amdgpu_kernel |,? ?addrspace\(\d\)", "", text
         )
         text = text.replace("addrspacecast", "bitcast").replace("  unreachable", "  ret void")
         assert set(re.findall(r"@fake_gpu\.([\w.]+)", text)) <= set(_CALLBACKS)
@@ -166,8 +166,8 @@ class CpuEngine:
 
     def _run_workgroup(self, kernel, block, group, hidden, traps):
         count = math.prod(block)
-        workgroup = threading.Barrier(count, timeout=30)
-        waves = [threading.Barrier(min(64, count - n), timeout=30) for n in range(0, count, 64)]
+        workgroup = threading.Barrier(count, timeout=20)
+        waves = [threading.Barrier(min(64, count - n), timeout=20) for n in range(0, count, 64)]
         for wave in waves:
             wave.values = [0] * wave.parties
 

@@ -188,7 +188,8 @@ CONTROL_FLOW = {
            } else {
              ADD(%a, %n) : TYPES
              %less = arith.subi %n, %c1 : index
-             %below = func.call @f(%b, %a, %less) : (memref<?xindex>, memref<?xindex>, index) -> index
+             %below = func.call @f(%b, %a, %less)
+                 : (memref<?xindex>, memref<?xindex>, index) -> index
              %here = arith.addi %below, %c1 : index
              scf.yield %here : index
            }

@@ -1,7 +1,6 @@
 """`Program.run` on a GPU target, against a stand-in for HIP."""
 
 import gc
-import shutil
 import subprocess
 
 import ml_dtypes
@@ -88,7 +87,8 @@ def test_strided_memrefs_are_updated_in_place(on_fake_gpu):
 
 def test_memrefs_that_overlap_do_so_on_the_device(on_fake_gpu):
     program, _ = on_fake_gpu("""
-        func.func @f(%a: memref<4xi32>, %b: memref<2xi32, strided<[1], offset: 5>>, %v: i32) -> i32 {
+        func.func @f(%a: memref<4xi32>, %b: memref<2xi32, strided<[1], offset: 5>>, %v: i32)
+            -> i32 {
           %c1 = arith.constant 1 : index
           %c3 = arith.constant 3 : index
           memref.store %v, %a[%c3] : memref<4xi32>
@@ -144,12 +144,6 @@ def build_library(compiler, folder, source, *flags):
     (folder / "lib").mkdir()
     command = [compiler, "-shared", "-fPIC", "-xc", "-", "-o", folder / "lib/libamdhip64.so.6"]
     subprocess.run([*command, *flags], input=source, text=True, check=True)
-
-
-@pytest.fixture
-def compiler():
-    found = next(filter(None, map(shutil.which, ["clang-22", "clang", "cc"])), None)
-    return found or pytest.skip("needs a C compiler")
 
 
 def test_an_old_hip_under_rocm_path_is_refused(compiler, tmp_path, monkeypatch):
