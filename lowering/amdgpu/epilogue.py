@@ -17,6 +17,7 @@ from narrowfloat.lowering.amdgpu.lds import CHUNK_WORDS, LdsTile
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, SUMS_PER_LANE
 from narrowfloat.lowering.amdgpu.tiles import Plan
 from narrowfloat.lowering.amdgpu.waves import Region, Wave
+from narrowfloat.lowering.body import Body
 from narrowfloat.lowering.contraction import Contraction, M, N
 from narrowfloat.lowering.control import loop, when
 from narrowfloat.lowering.values import Index, Val, index, select
@@ -25,6 +26,7 @@ from narrowfloat.lowering.vectors import concatenate, lane, part, shuffle
 _WIDTH = CHUNK_WORDS
 _ROWS_AT_ONCE = 4
 """So that the tail's loads are in flight together."""
+_SHORT_TAIL = 16
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ class Epilogue:
         tile, region = self.plan.tile, self.region
         across = tile.n // _WIDTH
         items = self._lines * across
-        count = max(1, min(_ROWS_AT_ONCE, items // tile.threads)) if across <= tile.threads else 1
+        is_single = across > tile.threads or _is_long(self.contraction.tail.body)
+        count = 1 if is_single else max(1, min(_ROWS_AT_ONCE, items // tile.threads))
         with loop(self.group.thread, items, count * tile.threads) as item:
             column = item % across * _WIDTH
             lines = [item // across + each * tile.threads // across for each in range(count)]
@@ -129,6 +132,12 @@ class Epilogue:
             with when((row < self.region.rows) & (column < self.region.columns)):
                 sum = lane(self._read(line, column, 1), 0)
                 self.contraction.finish(self.region.point(row, column), Lanes(), sum)
+
+
+def _is_long(tail: Body) -> bool:
+    """Whether several rows of it would not fit in the registers that the sums leave."""
+    names = [op.name for op in tail.ops if op.name != "math.absf"]
+    return len(names) > _SHORT_TAIL or any(name.startswith("math.") for name in names)
 
 
 def _upper(first: tuple[Val, Val], second: tuple[Val, Val]) -> tuple[Val, Val]:

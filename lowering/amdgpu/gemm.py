@@ -27,7 +27,7 @@ from narrowfloat.lowering.amdgpu.tile_choice import best_plan, requested_plan
 from narrowfloat.lowering.amdgpu.tiles import Plan
 from narrowfloat.lowering.amdgpu.waves import Wave, count_groups, find_region
 from narrowfloat.lowering.amdgpu.windows import Window
-from narrowfloat.lowering.contraction import Contraction, Factor, K, M
+from narrowfloat.lowering.contraction import Contraction, Factor, K
 from narrowfloat.lowering.control import branch
 from narrowfloat.lowering.targets import GpuTarget
 from narrowfloat.lowering.values import index, is_exactly, minimum
@@ -107,12 +107,11 @@ def _emit_launch(
 def _stagings(contraction: Contraction, plan: Plan) -> list[Staging]:
     """Interleaved rows serve the transposing writes, and give a lane neighbouring outputs."""
     tile, stagings, start = plan.tile, [], 0
-    for factor, format, rows in (
-        (contraction.lhs, plan.mfma.lhs, tile.m),
-        (contraction.rhs, plan.mfma.rhs, tile.n),
+    for factor, format, rows, neighbours in (
+        (contraction.lhs, plan.mfma.lhs, tile.m, 1),
+        (contraction.rhs, plan.mfma.rhs, tile.n, tile.blocks_n),
     ):
-        is_plain = factor.axis == M and factor.view.is_contiguous(K)
-        interleave = 1 if is_plain else min(CHUNK_WORDS, rows // BLOCK)
+        interleave = min(CHUNK_WORDS, neighbours if factor.view.is_contiguous(K) else rows // BLOCK)
         lds = LdsTile(start, rows, plan.row_bytes // WORD_BYTES, interleave)
         stagings.append(Staging.choose(factor, contraction.tail.sizes, format, tile, lds))
         start = lds.end

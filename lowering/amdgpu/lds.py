@@ -9,6 +9,7 @@ from narrowfloat.lowering.values import Index, Val
 CHUNK_WORDS = ACCESS_BYTES // WORD_BYTES
 WRITE_BYTES_PER_CYCLE = 128
 """Consecutive lanes that write this much together must not share a bank."""
+_MOST_SWIZZLED = BLOCK * CHUNK_WORDS
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,9 @@ class LdsTile:
         fragment reads with 32 banks or 64, and for the writes of either operand layout.
         """
         row = line % BLOCK
-        swizzle = (row >> 1 ^ (row & 1) * (BLOCK - 1)) * CHUNK_WORDS % self.line_words
-        return line * self.line_words + (word ^ swizzle)
+        by_parity = (row & 1) * (min(self.line_words, _MOST_SWIZZLED) - CHUNK_WORDS)
+        by_pair = (row >> 1) * CHUNK_WORDS
+        return (line * self.line_words + word) ^ by_parity ^ by_pair
 
     def moved(self, place: Val, line: int, word: int) -> Val:
         """The address `line` lines and `word` words on, neither of which carries into `place`'s.
@@ -52,7 +54,8 @@ class LdsTile:
         """
         distance = self.place(line, word)
         assert isinstance(distance, int)
-        swizzled = distance % min(self.line_words, BLOCK * CHUNK_WORDS) & -CHUNK_WORDS
+        reach = min(max(self.line_words, _MOST_SWIZZLED // 2), _MOST_SWIZZLED)
+        swizzled = distance % reach & -CHUNK_WORDS
         return (place ^ swizzled if swizzled else place) + (self.start + distance - swizzled)
 
 

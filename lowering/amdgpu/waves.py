@@ -66,13 +66,13 @@ def find_region(number: Val, contraction: Contraction, tile: Tile, target: GpuTa
     # Divisions are several times shorter in 32 bits, which any grid fits.
     grid = [s if isinstance(s, int) else s.resize(32) for s in _grid(contraction, tile)]
     *batch, down, across = grid
-    position = _by_die(number.resize(32), product(grid), target.dies)
-    *outer, position = delinearize(position, [*batch, down * across])
+    renumbered = _by_die(number.resize(32), product(grid), target.dies)
+    *outer, position = delinearize(renumbered, [*batch, down * across])
     top, position = position // (_BAND * across) * _BAND, position % (_BAND * across)
     height = _BAND if is_multiple(down, _BAND) else minimum(down - top, _BAND)
-    *outer, row, column = map(_to_index, [*outer, top + position % height, position // height])
-    m, n = row * tile.m, column * tile.n
-    return Region(outer, m, n, _extent(contraction.m, m, tile.m), _extent(contraction.n, n, tile.n))
+    m, n = _to_index(top + position % height) * tile.m, _to_index(position // height) * tile.n
+    rows, columns = _extent(contraction.m, m, tile.m), _extent(contraction.n, n, tile.n)
+    return Region([*map(_to_index, outer)], m, n, rows, columns)
 
 
 def _by_die(number: Val, count: Index, dies: int) -> Val:
@@ -88,4 +88,4 @@ def _to_index(value: Index) -> Val:
 def _extent(size: Index, start: Val, step: int) -> Index:
     if is_multiple(size, step):
         return step
-    return size if isinstance(size, int) and size < step else (size - start).min(step)
+    return size if isinstance(size, int) and size < step else minimum(size - start, step)
