@@ -10,7 +10,14 @@ from mlir import ir
 from mlir.dialects import gpu, memref, vector
 
 from narrowfloat.dialect.diagnostics import remark
-from narrowfloat.dialect.traversal import ancestors, block_ops, is_used, nested_ops, users
+from narrowfloat.dialect.traversal import (
+    ancestors,
+    block_ops,
+    in_kernel,
+    is_used,
+    nested_ops,
+    users,
+)
 from narrowfloat.dialect.types import element_type
 from narrowfloat.lowering.access import allocate
 from narrowfloat.lowering.values import Val, emit, index, integer
@@ -47,6 +54,10 @@ class Placement:
         self._function_sides: dict[str, Side] = {}
         for name in _callees_first(functions):
             function = functions[name]
+            # Inner ops first, so that deep nesting needs no deep recursion.
+            for op in nested_ops(function)[:-1]:
+                if len(op.regions) and not in_kernel(op):
+                    self._side(op)
             # A global has one copy, whose address only the host knows.
             pinned = not len(function.regions[0].blocks) or nested_ops(
                 function, {"memref.get_global"}
@@ -201,10 +212,10 @@ def _export(value: ir.Value, launch: ir.Operation) -> None:
         read_back = load_value(buffer, value.type)
     with ir.InsertionPoint.at_block_terminator(block):
         memref.dealloc(buffer)
-    loaded = {None: read_back, launch: value}
+    loaded = {launch: value}
     outlives_block = len(block.region.blocks) > 1
     for op, position, kernel in uses:
-        if kernel not in loaded and not outlives_block:
+        if kernel is not None and kernel not in loaded and not outlives_block:
             with ir.InsertionPoint.at_block_begin(kernel.regions[0].blocks[0]):
                 loaded[kernel] = load_value(buffer, value.type)
         op.operands[position] = loaded.get(kernel, read_back)

@@ -9,7 +9,7 @@ from mlir import ir
 
 from narrowfloat.dialect.diagnostics import diagnostic, op_error
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.dialect.traversal import block_ops
+from narrowfloat.dialect.traversal import ancestors, block_ops
 from narrowfloat.lowering.amdgpu.kernel_abi import Slot, byte_size
 from narrowfloat.runtime.manifest_expressions import (
     Expression,
@@ -34,6 +34,7 @@ from narrowfloat.runtime.manifest_values import (
 
 Record: TypeAlias = dict[str, Any]
 
+_DEEPEST = 64
 _LARGEST_INLINE = 16
 """Larger expressions get a variable, so that a manifest grows no faster than its program."""
 
@@ -66,6 +67,8 @@ class StepWriter:
         *ops, terminator = block_ops(block)
         if len(terminator.successors):
             raise op_error(terminator, "has no structured form that a launch manifest can express")
+        if len(list(ancestors(terminator))) > _DEEPEST + 2:
+            raise ArgumentError(f"nests host control flow past a manifest's limit of {_DEEPEST}")
         for op in ops:
             try:
                 self._write(op)

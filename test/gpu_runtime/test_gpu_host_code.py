@@ -287,3 +287,17 @@ def test_what_a_manifest_cannot_express_is_an_error_at_its_line():
     )
     with pytest.raises(nf.NarrowError, match=r":3:.*calls @elsewhere, which a GPU program must"):
         _ = program.manifest
+
+
+@pytest.mark.parametrize("depth", [64, 65, 250])
+def test_deep_host_loops_run_or_are_refused(on_fake_gpu, depth):
+    loops = "".join(f"scf.for %i{n} = %c0 to %n step %c1 {{" for n in range(depth))
+    body = f"{loops} ADD(%a, %n) : TYPES {'}' * depth} return %n : index"
+    program, _ = on_fake_gpu(with_add(body))
+    a = np.zeros(1, np.int64)
+    if depth > 64:
+        with pytest.raises(nf.NarrowError, match="limit of 64"):
+            program.run("f", a, a, np.int64(1))
+    else:
+        program.run("f", a, a, np.int64(1))
+        assert a[0] == 1
