@@ -1,72 +1,72 @@
-"""Scales that change every `SCALE_BLOCK` elements along K, applied to MFMA results."""
+"""Scales that change every `SCALE_BLOCK` elements along K. They go through LDS with their tile."""
+
+from collections.abc import Sequence
+
+from mlir import ir
 
 from narrowfloat.dialect.definition import SCALE_BLOCK
-from narrowfloat.lowering.access import Lanes, View
-from narrowfloat.lowering.amdgpu.launch import is_multiple
+from narrowfloat.dialect.errors import ArgumentError
+from narrowfloat.dialect.formats import f32
+from narrowfloat.lowering.amdgpu.launch import Workgroup
 from narrowfloat.lowering.amdgpu.lds import LdsTile
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, SUMS_PER_LANE
+from narrowfloat.lowering.amdgpu.tiles import Tile
 from narrowfloat.lowering.amdgpu.waves import Region, Wave
-from narrowfloat.lowering.contraction import Contraction, M, N
-from narrowfloat.lowering.values import Index, Val, fma, index, minimum, select
-from narrowfloat.lowering.vectors import from_lanes
-
-_Key = tuple[int, int, int, int]
-"""A scale, a block along K, and a wave's blocks along M and N; 0 where the scale is uniform."""
+from narrowfloat.lowering.amdgpu.windows import Window, load
+from narrowfloat.lowering.contraction import Contraction, Factor, K, M, N
+from narrowfloat.lowering.values import Index, Val, ceil_div, index, select
+from narrowfloat.lowering.vectors import lane
 
 
-class BlockScales:
-    """Needs a K of at least 1."""
+def scale_factors(contraction: Contraction) -> list[Factor]:
+    """Each scale as a matrix whose K counts blocks."""
+    if not all(view.is_uniform(M) or view.is_uniform(N) for view in contraction.scales):
+        raise ArgumentError("has a block scale that changes along both M and N")
+    return [Factor(view, f32, M if view.is_uniform(N) else N) for view in contraction.scales]
+
+
+class BlockScale:
+    """A `Mover`. From word `start` on, LDS holds a scale per line of `lds`, block after block."""
 
     def __init__(
-        self, contraction: Contraction, region: Region, wave: Wave, lds: dict[int, LdsTile]
+        self, factor: Factor, group: Workgroup, region: Region, tile: Tile, lds: LdsTile, start: int
     ) -> None:
-        self._contraction, self._region = contraction, region
-        self._loaded: dict[_Key, Val] = {}
-        # Sums wholly past K are 0, which an infinite scale would turn into NaN.
-        self._passes_k = not is_multiple(contraction.k, wave.tile.k) and (
-            wave.tile.k > SCALE_BLOCK or wave.tile.waves_k > 1
-        )
+        self._group, self._tile, self._lds, self._start = group, tile, lds, start
+        self._first = factor.view.address(region.point(0, 0))
+        self._whole = Window(factor, region.count(factor.axis), tile.scale_blocks)
+        self.axis = factor.axis
+        self.patches = range(tile.scale_words(self.axis) // tile.threads)
+        self._offsets = [self._offset(self._whole, patch) for patch in self.patches]
 
-        def position(axis: int, block: int, lane: Index, count: Index) -> Index:
-            line = wave.first_line(axis) + lane + block * wave.block_distance(axis) * BLOCK
-            return minimum(lds[axis].row_of(line), count - 1)
+    def _offset(self, window: Window, patch: int) -> Val:
+        item = self._group.thread + patch * self._tile.threads
+        row, block = index(self._lds.row_of(item % self._lds.rows)), item // self._lds.rows
+        return window.offset(row, block, (row < window.rows) & (block < window.depth))
 
-        first = wave.part * SUMS_PER_LANE
-        self._rows = [
-            [position(M, block, first + each, region.rows) for each in range(SUMS_PER_LANE)]
-            for block in range(wave.tile.blocks_m)
-        ]
-        self._columns = [
-            position(N, block, wave.lane, region.columns) for block in range(wave.tile.blocks_n)
-        ]
+    def _address(self, k: Index) -> Index:
+        return self._first + k // SCALE_BLOCK * self._whole.factor.view.strides[K]
 
-    def load(self, k: Index, blocks: int) -> None:
-        """Loads the scales of `blocks` blocks from `k` on."""
-        self._loaded = {}
-        for block in range(blocks):
-            start, size = index(k + block * SCALE_BLOCK), self._contraction.k
-            position = start.min(size - 1) // SCALE_BLOCK
-            for number, view in enumerate(self._contraction.scales):
-                for row in range(1 if view.is_uniform(M) else len(self._rows)):
-                    for column in range(1 if view.is_uniform(N) else len(self._columns)):
-                        scale = self._load(view, position, row, column)
-                        if self._passes_k:
-                            scale = select(start < size, scale, 0)
-                        self._loaded[number, block, row, column] = scale
+    def descriptor(self, k: Index, exists: Val) -> Val:
+        size = select(exists, index(self._whole.size), 0)
+        return self._whole.descriptor(self._address(k), size)
 
-    def _load(self, view: View, block: Val, row: int, column: int) -> Val:
-        rows = self._rows[row][: 1 if view.is_uniform(M) else None]
-        points = (self._region.point(each, self._columns[column], block) for each in rows)
-        scales = [Lanes().load(view, point) for point in points]
-        return from_lanes(scales) if len(scales) > 1 else scales[0]
+    def load(self, descriptor: Val, patch: int) -> list[Val]:
+        return [load(descriptor, self._offsets[patch], 1)]
 
-    def add(self, sums: Val, unscaled: Val, block: int, row: int, column: int) -> Val:
-        *others, last = (
-            self._loaded[
-                n, block, row * (not view.is_uniform(M)), column * (not view.is_uniform(N))
-            ]
-            for n, view in enumerate(self._contraction.scales)
-        )
-        for scale in others:
-            unscaled = unscaled * scale
-        return fma(unscaled, last, sums)
+    def load_last(self, k: Index, depth: Index) -> list[list[Val]]:
+        window = Window(self._whole.factor, self._whole.rows, ceil_div(depth, SCALE_BLOCK))
+        descriptor = window.descriptor(self._address(k), window.size)
+        return [[load(descriptor, self._offset(window, patch), 1)] for patch in self.patches]
+
+    def write(self, patch: int, loads: Sequence[Val]) -> None:
+        self._group.write(self._group.thread + (self._start + patch * self._tile.threads), loads[0])
+
+    def read(self, wave: Wave, k: Index, block: int) -> Val:
+        """What scales a lane's sums in one of its wave's blocks, at `k` in the tile."""
+        line = wave.first_line(self.axis) + block * wave.block_distance(self.axis) * BLOCK
+        first = self._start + k // SCALE_BLOCK * self._lds.rows + line
+        if self.axis == M:
+            bits = self._group.read(first + wave.part * SUMS_PER_LANE, SUMS_PER_LANE)
+        else:
+            bits = lane(self._group.read(first + wave.lane, 1), 0)
+        return bits.bitcast(ir.F32Type.get())

@@ -4,7 +4,6 @@ Registers cannot be indexed, so a tail applied to them would be compiled once pe
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -19,7 +18,7 @@ from narrowfloat.lowering.amdgpu.tiles import Plan
 from narrowfloat.lowering.amdgpu.waves import Region, Wave
 from narrowfloat.lowering.body import Body
 from narrowfloat.lowering.contraction import Contraction, M, N
-from narrowfloat.lowering.control import loop, when
+from narrowfloat.lowering.control import carrying_loop, loop, when
 from narrowfloat.lowering.values import Index, Val, index, select
 from narrowfloat.lowering.vectors import concatenate, lane, part, shuffle
 
@@ -68,22 +67,22 @@ class Epilogue:
         return self.plan.blocks_per_round * self.plan.tile.waves_m * BLOCK
 
     def emit(self, sums: Sequence[Val]) -> None:
-        tile, columns = self.plan.tile, self.region.columns
-        rounds = tile.blocks_m // self.plan.blocks_per_round
-        share = len(sums) // rounds
-        with loop(0, rounds) as round:
-            self.group.barrier()
-            for number in range(rounds):
-                with when(round.eq(number)) if rounds > 1 else nullcontext():
-                    self._write(sums[number * share : (number + 1) * share])
-            self.group.barrier()
-            first_line = round * self._lines
-            if self.contraction.tail.body.obstacle:
-                self._finish_scalars(first_line, 0, tile.n)
-            else:
-                self._finish_vectors(first_line)
-                if not is_multiple(self.contraction.n, _WIDTH):
-                    self._finish_scalars(first_line, columns // _WIDTH * _WIDTH, _WIDTH)
+        carrying_loop(0, self.plan.tile.m, self._lines, sums, self._round)
+
+    def _round(self, first_line: Val, sums: list[Val]) -> list[Val]:
+        """Finishes the first sums, and moves the others up."""
+        tile = self.plan.tile
+        count = self.plan.blocks_per_round * tile.blocks_n
+        self.group.barrier()
+        self._write(sums[:count])
+        self.group.barrier()
+        if self.contraction.tail.body.obstacle:
+            self._finish_scalars(first_line, 0, tile.n)
+        else:
+            self._finish_vectors(first_line)
+            if not is_multiple(self.contraction.n, _WIDTH):
+                self._finish_scalars(first_line, self.region.columns // _WIDTH * _WIDTH, _WIDTH)
+        return sums[count:] + sums[-count:]
 
     def _write(self, sums: Sequence[Val]) -> None:
         """A lane's sums in neighbouring blocks along N are neighbours in a row of the output."""

@@ -7,7 +7,7 @@ from operator import and_
 from mlir import ir
 
 from narrowfloat.dialect.diagnostics import explain, remark
-from narrowfloat.lowering.amdgpu.block_scales import BlockScales
+from narrowfloat.lowering.amdgpu.block_scales import BlockScale, scale_factors
 from narrowfloat.lowering.amdgpu.epilogue import Epilogue
 from narrowfloat.lowering.amdgpu.launch import (
     ACCESS_BYTES,
@@ -18,13 +18,13 @@ from narrowfloat.lowering.amdgpu.launch import (
     require_at_most,
 )
 from narrowfloat.lowering.amdgpu.lds import CHUNK_WORDS, LdsTile
-from narrowfloat.lowering.amdgpu.main_loop import MainLoop
+from narrowfloat.lowering.amdgpu.main_loop import MainLoop, Mover
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, Mfma, instructions_for
 from narrowfloat.lowering.amdgpu.products import Products
 from narrowfloat.lowering.amdgpu.staging import Stager, Staging, has_run, wide_load_condition
 from narrowfloat.lowering.amdgpu.sweeps import is_empty
 from narrowfloat.lowering.amdgpu.tile_choice import best_plan, requested_plan
-from narrowfloat.lowering.amdgpu.tiles import Plan
+from narrowfloat.lowering.amdgpu.tiles import Plan, Tile
 from narrowfloat.lowering.amdgpu.waves import Wave, count_groups, find_region
 from narrowfloat.lowering.amdgpu.windows import Window
 from narrowfloat.lowering.contraction import Contraction, Factor, K
@@ -94,14 +94,23 @@ def _emit_launch(
     tile = plan.tile
     explain(ir.Location.current, f"{contraction}: {plan.mfma.name}, tile {tile}{case}")
     stagings = _stagings(contraction, plan)
-    for staging in stagings:
-        rows = minimum(contraction.tail.sizes[staging.factor.axis], staging.lds.rows)
-        Window(staging.factor, rows, minimum(contraction.k, tile.k)).require_in_reach(staging.rows)
+    _require_in_reach(contraction, tile)
     groups = count_groups(contraction, tile)
     message = f"has more tiles of {tile.m}x{tile.n} than a grid has room for"
     require_at_most(groups, MAX_GRID_THREADS // tile.threads, message)
     with launch(name, groups, tile.threads, plan.lds_bytes // WORD_BYTES) as group:
         _emit_body(contraction, target, plan, group, stagings)
+
+
+def _require_in_reach(contraction: Contraction, tile: Tile) -> None:
+    depth = minimum(contraction.k, tile.k)
+    for factors, count in (
+        ([contraction.lhs, contraction.rhs], depth),
+        (scale_factors(contraction), tile.scale_blocks),
+    ):
+        for factor in factors:
+            rows = minimum(contraction.tail.sizes[factor.axis], tile.size(factor.axis))
+            Window(factor, rows, count).require_in_reach()
 
 
 def _stagings(contraction: Contraction, plan: Plan) -> list[Staging]:
@@ -128,15 +137,14 @@ def _emit_body(
     region = find_region(group.number, contraction, plan.tile, target)
     wave = Wave.of(group.thread, plan.tile)
     lds = {staging.factor.axis: staging.lds for staging in stagings}
-    stagers = [
-        Stager(staging, group, staging.factor.view.address(region.point(0, 0)), rows)
-        for staging, rows in zip(stagings, (region.rows, region.columns))
-    ]
-    scales = BlockScales(contraction, region, wave, lds) if contraction.scales else None
+    scales, start = [], stagings[-1].lds.end
+    for factor in scale_factors(contraction):
+        scales.append(BlockScale(factor, group, region, plan.tile, lds[factor.axis], start))
+        start += plan.tile.scale_words(factor.axis)
+    movers: list[Mover] = [*(Stager(staging, group, region) for staging in stagings), *scales]
     products = Products(plan, group, wave, lds, scales)
-    k, zeros = contraction.k, products.sums
-    # Block scales have no element to load when K is 0.
-    has_terms = k > 0 if isinstance(k, int) or scales else True
-    multiply = partial(MainLoop(plan, group, stagers, products).run, k)
-    sums = branch(has_terms, multiply, lambda: zeros, [each.type for each in zeros])
+    is_trivial = is_exactly(contraction.k, 0)
+    sums = (
+        products.sums if is_trivial else MainLoop(plan, group, movers, products).run(contraction.k)
+    )
     Epilogue(contraction, plan, group, region, wave, lds).emit(sums)

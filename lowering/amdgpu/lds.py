@@ -56,7 +56,8 @@ class LdsTile:
         assert isinstance(distance, int)
         reach = min(max(self.line_words, _MOST_SWIZZLED // 2), _MOST_SWIZZLED)
         swizzled = distance % reach & -CHUNK_WORDS
-        return (place ^ swizzled if swizzled else place) + (self.start + distance - swizzled)
+        # LLVM forgets that this is a sum if it has to narrow it to 32 bits itself.
+        return ((place.resize(32) ^ swizzled) + (self.start + distance - swizzled)).to_index()
 
 
 def _transposed(position: Index, rows: int, columns: int) -> Index:

@@ -9,7 +9,7 @@ from narrowfloat.dialect.diagnostics import remark
 from narrowfloat.lowering.access import Lanes, Point
 from narrowfloat.lowering.amdgpu.launch import MAX_GRID_THREADS, launch
 from narrowfloat.lowering.amdgpu.reductions import emit_reduction
-from narrowfloat.lowering.amdgpu.sweeps import is_empty, sweeps, vector_width
+from narrowfloat.lowering.amdgpu.sweeps import TransposingSweep, is_empty, sweeps, vector_width
 from narrowfloat.lowering.control import carrying_loop, loop, when
 from narrowfloat.lowering.nest import LoopNest, delinearize
 from narrowfloat.lowering.targets import GpuTarget
@@ -44,13 +44,24 @@ def _emit_per_thread(name: str, nest: LoopNest) -> None:
     axis = nest.parallel_count - 1
     width = vector_width(nest, axis) if axis == len(nest.sizes) - 1 >= 0 else 1
     parts = sweeps(nest.sizes[: nest.parallel_count], width, axis)
+    if width > 1 and (across := _transposed_loop(nest)) is not None:
+        parts[0] = TransposingSweep(parts[0].sizes, parts[0].lanes, across=across)
     items = maximum(parts[0].count, parts[-1].count)
     groups = minimum(ceil_div(items, THREADS), MAX_GRID_THREADS // THREADS)
     with launch(name, groups, THREADS) as group:
         first = group.number * THREADS + group.thread
         for sweep in parts:
-            with _share(first, sweep.count, groups * THREADS) as item:
-                _run_in_order(nest, sweep.point(item), sweep.lanes)
+            with _share(first, sweep.count, groups * THREADS) as item, sweep.visit(item) as point:
+                _run_in_order(nest, point, sweep.lanes)
+
+
+def _transposed_loop(nest: LoopNest) -> int | None:
+    """An outer loop along which an input is contiguous that is strided along the innermost."""
+    for view in nest.inputs:
+        if view.buffer and not view.is_contiguous(-1) and not view.is_uniform(-1):
+            for axis in filter(view.is_contiguous, range(len(nest.sizes))):
+                return axis
+    return None
 
 
 @contextmanager

@@ -8,12 +8,12 @@ over the wait for its first fragments.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from mlir.dialects import amdgpu
 
 from narrowfloat.lowering.amdgpu.launch import Workgroup
 from narrowfloat.lowering.amdgpu.products import Products, Row
-from narrowfloat.lowering.amdgpu.staging import Stager
 from narrowfloat.lowering.amdgpu.tiles import Plan
 from narrowfloat.lowering.control import carrying_loop
 from narrowfloat.lowering.values import Index, Val, index, is_exactly, maximum
@@ -23,6 +23,22 @@ STEP_CYCLES = 256
 
 Action = Callable[[], None]
 Patches = list[list[Val]]
+
+
+class Mover(Protocol):
+    """Brings one thread's patches of an array's tiles into LDS. In flight, a patch is its loads."""
+
+    patches: range
+
+    def descriptor(self, k: Index, exists: Val) -> Val:
+        """For the whole tile at `k`. Unless it `exists`, loads touch no memory."""
+
+    def load(self, descriptor: Val, patch: int) -> list[Val]: ...
+
+    def load_last(self, k: Index, depth: Index) -> Patches:
+        """All patches of the tile at `k`, reading its `depth` columns and nothing else."""
+
+    def write(self, patch: int, loads: Sequence[Val]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +55,7 @@ class _Schedule:
         row_cycles = plan.tile.blocks_n * plan.slice_k // plan.mfma.k * plan.mfma.cycles
         size = max(1, STEP_CYCLES // row_cycles)
         # Block scales would have to stay in registers beside the late fragments.
-        late = 0 if plan.is_scaled else min(3 * size, 3 * len(rows) // 8)
+        late = 0 if plan.scale_axes else min(3 * size, 3 * len(rows) // 8)
         early, last = len(rows) - late, len(rows) - late // 3
         steps = [rows[start : min(start + size, early)] for start in range(0, early, size)]
         return cls(steps, rows[early:last], rows[last:])
@@ -51,9 +67,9 @@ class _Schedule:
 
 class MainLoop:
     def __init__(
-        self, plan: Plan, group: Workgroup, stagers: Sequence[Stager], products: Products
+        self, plan: Plan, group: Workgroup, movers: Sequence[Mover], products: Products
     ) -> None:
-        self._group, self._stagers, self._products = group, stagers, products
+        self._group, self._movers, self._products = group, movers, products
         self._step = plan.tile.k
         self._schedule = _Schedule.make(plan, products.rows)
         self._in_flight: list[Patches] = []
@@ -65,19 +81,19 @@ class MainLoop:
         """
         count = maximum(depth - 1, 0) // self._step
         last = count * self._step
-        loaded = [stager.load_last(last, depth - last) for stager in self._stagers]
-        for stager, patches in zip(self._stagers, loaded):
+        loaded = [mover.load_last(last, depth - last) for mover in self._movers]
+        for mover, patches in zip(self._movers, loaded):
             for patch, loads in enumerate(patches):
-                stager.write(patch, loads)
+                mover.write(patch, loads)
         if is_exactly(count, 0):
-            self._multiply_tile(last, [])
+            self._multiply_tile([])
         else:
             # The scalar unit has no ordered comparison of 64 bits.
             tiles = index(count).resize(32)
-            for stager in self._stagers:
-                descriptor = stager.descriptor(0, tiles.ne(0))
-                self._in_flight.append([stager.load(descriptor, each) for each in stager.patches])
-            self._multiply_tile(last, [])
+            for mover in self._movers:
+                descriptor = mover.descriptor(0, tiles.ne(0))
+                self._in_flight.append([mover.load(descriptor, each) for each in mover.patches])
+            self._multiply_tile([])
             iteration = partial(self._iteration, tiles)
             self._restore(
                 carrying_loop(tiles.like(0), tiles, tiles.like(1), self._state(), iteration)
@@ -87,29 +103,29 @@ class MainLoop:
 
     def _iteration(self, tiles: Val, tile: Val, carried: list[Val]) -> list[Val]:
         self._restore(carried)
-        k, has_next = tile.to_index() * self._step, (tile + 1).ne(tiles)
+        following, exists = tile.to_index() * self._step + self._step, (tile + 1).ne(tiles)
         exchanges = [
-            partial(self._exchange, stager, descriptor, patches, patch)
-            for stager, patches in zip(self._stagers, self._in_flight)
-            for descriptor in [stager.descriptor(k + self._step, has_next)]
-            for patch in stager.patches
+            partial(self._exchange, mover, descriptor, patches, patch)
+            for mover, patches in zip(self._movers, self._in_flight)
+            for descriptor in [mover.descriptor(following, exists)]
+            for patch in mover.patches
         ]
         self._group.barrier()
         amdgpu.memory_counter_wait(load=0)
         _interleave(exchanges, self._products.multiply(self._schedule.over_writes))
-        self._multiply_tile(k, self._products.multiply(self._schedule.over_first_reads))
+        self._multiply_tile(self._products.multiply(self._schedule.over_first_reads))
         return self._state()
 
-    def _exchange(self, stager: Stager, descriptor: Val, patches: Patches, patch: int) -> None:
+    def _exchange(self, mover: Mover, descriptor: Val, patches: Patches, patch: int) -> None:
         """Writes a patch to LDS, and sends its registers for the same patch of the next tile."""
-        stager.write(patch, patches[patch])
-        patches[patch] = stager.load(descriptor, patch)
+        mover.write(patch, patches[patch])
+        patches[patch] = mover.load(descriptor, patch)
 
-    def _multiply_tile(self, k: Index, left_over: Sequence[Action]) -> None:
+    def _multiply_tile(self, left_over: Sequence[Action]) -> None:
         """Starts on the tile that has just been written, up to the last read from it."""
         products, steps = self._products, self._schedule.steps
-        products.begin_tile(k)
         self._group.barrier()
+        products.begin_tile()
         work = left_over
         for rows in [*steps, self._schedule.late]:
             products.read(rows)

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 from typing import NamedTuple
 
 from mlir import ir
 
 from narrowfloat.dialect.definition import SCALE_BLOCK
-from narrowfloat.lowering.amdgpu.block_scales import BlockScales
+from narrowfloat.lowering.amdgpu.block_scales import BlockScale
 from narrowfloat.lowering.amdgpu.launch import WORD_BYTES, Workgroup
 from narrowfloat.lowering.amdgpu.lds import CHUNK_WORDS, LdsTile
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, K_GROUPS, SUMS_PER_LANE
 from narrowfloat.lowering.amdgpu.tiles import Plan
 from narrowfloat.lowering.amdgpu.waves import Wave
 from narrowfloat.lowering.contraction import M, N
-from narrowfloat.lowering.values import Index, Val, constant, index
+from narrowfloat.lowering.values import Val, constant, fma, index
 from narrowfloat.lowering.vectors import concatenate, part, vector_of
 
 
@@ -40,7 +41,7 @@ class Products:
         group: Workgroup,
         wave: Wave,
         lds: dict[int, LdsTile],
-        scales: BlockScales | None,
+        scales: Sequence[BlockScale],
     ) -> None:
         self._plan, self._group, self._wave, self._lds = plan, group, wave, lds
         self._scales = scales
@@ -52,16 +53,23 @@ class Products:
         self.sums = [self._zero] * (tile.blocks_m * tile.blocks_n)
         """Row by row of blocks."""
         self._unscaled: dict[int, Val] = {}
+        self._scale_values: dict[tuple[BlockScale, int, int], Val] = {}
         self._fragments: dict[_Fragment, Val] = {}
         word = wave.k * (plan.row_bytes // tile.waves_k // WORD_BYTES) + wave.part * CHUNK_WORDS
         self._places = {
             axis: index(lds[axis].place(wave.first_line(axis) + wave.lane, word)) for axis in (M, N)
         }
 
-    def begin_tile(self, k: Index) -> None:
+    def begin_tile(self) -> None:
+        """Forgets the last tile's fragments, and reads the new one's scales."""
         self._fragments = {}
-        if self._scales:
-            self._scales.load(k + self._wave.k * self._depth, -(-self._depth // SCALE_BLOCK))
+        tile, first = self._plan.tile, self._wave.k * self._depth
+        self._scale_values = {
+            (scale, k // SCALE_BLOCK, block): scale.read(self._wave, first + k, block)
+            for scale in self._scales
+            for k in range(0, self._depth, SCALE_BLOCK)
+            for block in range(tile.blocks_m if scale.axis == M else tile.blocks_n)
+        }
 
     def _needed(self, rows: Sequence[Row]) -> list[_Fragment]:
         columns = range(self._plan.tile.blocks_n)
@@ -120,9 +128,12 @@ class Products:
         unscaled = mfma(lhs, rhs, self._unscaled.pop(position, self._zero))
         if (k + mfma.k) % min(self._depth, SCALE_BLOCK):
             self._unscaled[position] = unscaled
-        else:
-            block = (k // SCALE_BLOCK, row, column)
-            self.sums[position] = self._scales.add(self.sums[position], unscaled, *block)
+            return
+        *others, last = (
+            self._scale_values[scale, k // SCALE_BLOCK, row if scale.axis == M else column]
+            for scale in self._scales
+        )
+        self.sums[position] = fma(reduce(mul, others, unscaled), last, self.sums[position])
 
     def state(self, rows: Sequence[Row]) -> list[Val]:
         """What a loop must carry for `rows` to be multiplied in its next iteration."""

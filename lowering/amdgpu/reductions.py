@@ -11,11 +11,10 @@ from narrowfloat.lowering.access import Lanes, Point, View, allocate
 from narrowfloat.lowering.amdgpu.launch import (
     MAX_GRID_THREADS,
     Workgroup,
-    floor_power_of_two,
     launch,
     require_at_most,
 )
-from narrowfloat.lowering.amdgpu.sweeps import Sweep, sweeps, vector_width
+from narrowfloat.lowering.amdgpu.sweeps import Sweep, fitting_power_of_two, sweeps, vector_width
 from narrowfloat.lowering.body import Combiner
 from narrowfloat.lowering.control import carrying_loop, when
 from narrowfloat.lowering.nest import LoopNest, delinearize
@@ -159,16 +158,13 @@ def _choose_team(nest: LoopNest, items: Index) -> _Team:
     """Neighbouring lanes take neighbouring elements, be that along the outputs or across them."""
     loaded = [view for view in nest.inputs if view.buffer]
     if nest.parallel_count and not any(view.is_contiguous(-1) for view in loaded):
-        columns = nest.sizes[nest.parallel_count - 1]
-        stride = min(
-            WAVE_SIZE, floor_power_of_two(columns) if isinstance(columns, int) else THREADS
-        )
+        stride = fitting_power_of_two(nest.sizes[nest.parallel_count - 1], WAVE_SIZE)
         return _Team(THREADS // stride, stride)
     return _adjacent_team(items if isinstance(items, int) or not nest.parallel_count else WAVE_SIZE)
 
 
 def _adjacent_team(items: Index) -> _Team:
-    return _Team(min(THREADS, floor_power_of_two(items)) if isinstance(items, int) else THREADS, 1)
+    return _Team(fitting_power_of_two(items, THREADS), 1)
 
 
 def _choose_splits(outputs: Index, items: Index, team: _Team, target: GpuTarget) -> int:

@@ -16,6 +16,7 @@ from narrowfloat.lowering.amdgpu.mfma import BLOCK
 from narrowfloat.lowering.amdgpu.permutes import transpose, widen_to_bf16, widens_by_table
 from narrowfloat.lowering.amdgpu.sweeps import element_bytes
 from narrowfloat.lowering.amdgpu.tiles import Tile
+from narrowfloat.lowering.amdgpu.waves import Region
 from narrowfloat.lowering.amdgpu.windows import Window, load
 from narrowfloat.lowering.contraction import Factor, K
 from narrowfloat.lowering.control import carrying_loop
@@ -114,11 +115,13 @@ class Staging:
 
 
 class Stager:
-    """Emits the loads and LDS writes of one thread. A patch in flight is a vector per load."""
+    """The `Mover` of an operand."""
 
-    def __init__(self, staging: Staging, group: Workgroup, first: Index, rows: Index) -> None:
-        """`first` is the address of the tile's first row at K = 0; `rows` of its rows exist."""
-        self._staging, self._group, self._first, self._rows = staging, group, first, rows
+    def __init__(self, staging: Staging, group: Workgroup, region: Region) -> None:
+        self._staging, self._group = staging, group
+        self._first = staging.factor.view.address(region.point(0, 0))
+        self._rows = rows = region.count(staging.factor.axis)
+        self.patches = range(staging.patches)
         self._row, self._k = map(index, staging.corner(group.thread))
         self._place = index(staging.lds.place(staging.lds.line_of(self._row), self._words(self._k)))
         self._corners = [
@@ -130,10 +133,6 @@ class Stager:
             [self._whole.offset(row, k, row < rows) for row, k in self._starts(patch)]
             for patch in range(staging.patches)
         ]
-
-    @property
-    def patches(self) -> range:
-        return range(self._staging.patches)
 
     def _words(self, k: Index) -> Index:
         return k // (32 // self._staging.format.width)
@@ -149,7 +148,6 @@ class Stager:
         return self._first + k * self._staging.factor.view.strides[K]
 
     def descriptor(self, k: Index, exists: Val) -> Val:
-        """For the whole tile at `k`. Unless it `exists`, loads touch no memory."""
         return self._whole.descriptor(self._address(k), select(exists, index(self._size), 0))
 
     def load(self, descriptor: Val, patch: int) -> list[Val]:
@@ -157,7 +155,6 @@ class Stager:
         return [_packed(load(descriptor, offset, width)) for offset in self._offsets[patch]]
 
     def load_last(self, k: Index, depth: Index) -> list[list[Val]]:
-        """All patches of the tile at `k`, reading its `depth` columns and nothing else."""
         staging = self._staging
         window = Window(staging.factor, self._rows, depth)
         descriptor = window.descriptor(self._address(k), window.size)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import FloatFormat
+from narrowfloat.lowering.amdgpu.block_scales import scale_factors
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, Mfma
 from narrowfloat.lowering.amdgpu.staging import has_run
 from narrowfloat.lowering.amdgpu.sweeps import element_bytes
@@ -63,7 +64,8 @@ def _plan(
     tile: Tile, contraction: Contraction, instructions: Sequence[Mfma], target: GpuTarget
 ) -> Plan:
     """With the fastest instruction that fits the tile; if none does, with the smallest."""
-    plans = [Plan(tile, mfma, bool(contraction.scales)) for mfma in instructions]
+    axes = tuple(scale.axis for scale in scale_factors(contraction))
+    plans = [Plan(tile, mfma, axes) for mfma in instructions]
     return next((plan for plan in plans if not plan.obstacle(target)), plans[-1])
 
 

@@ -4,9 +4,11 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from narrowfloat.dialect.definition import SCALE_BLOCK
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.lowering.amdgpu.launch import ACCESS_BYTES, WORD_BYTES, floor_power_of_two
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, K_GROUPS, SUMS_PER_LANE, Mfma
+from narrowfloat.lowering.contraction import M
 from narrowfloat.lowering.targets import WAVE_SIZE, GpuTarget
 
 SIMDS = 4
@@ -46,6 +48,17 @@ class Tile:
     @property
     def blocks_n(self) -> int:
         return self.n // self.waves_n // BLOCK
+
+    @property
+    def scale_blocks(self) -> int:
+        return math.ceil(self.k / SCALE_BLOCK)
+
+    def size(self, axis: int) -> int:
+        return self.m if axis == M else self.n
+
+    def scale_words(self, axis: int) -> int:
+        """LDS for block scales along M or N. Every thread writes some, so that none branches."""
+        return math.ceil(self.size(axis) * self.scale_blocks / self.threads) * self.threads
 
 
 _BYTE_TILES = (
@@ -103,7 +116,8 @@ class Plan:
 
     tile: Tile
     mfma: Mfma
-    is_scaled: bool
+    scale_axes: tuple[int, ...]
+    """M or N, for each block scale."""
 
     @property
     def row_bytes(self) -> int:
@@ -126,7 +140,8 @@ class Plan:
 
     @property
     def lds_bytes(self) -> int:
-        return max(self.operand_lds_bytes, self._sum_bytes_per_block)
+        scales = sum(map(self.tile.scale_words, self.scale_axes)) * WORD_BYTES
+        return max(self.operand_lds_bytes + scales, self._sum_bytes_per_block)
 
     @property
     def _sum_bytes_per_block(self) -> int:
@@ -144,7 +159,7 @@ class Plan:
         """An estimate, per lane: sums, the tile in flight, fragments and addresses."""
         tile = self.tile
         sums = tile.blocks_m * tile.blocks_n * SUMS_PER_LANE
-        scaling = sums + tile.blocks_m * SUMS_PER_LANE if self.is_scaled else 0
+        scaling = sums + tile.blocks_m * SUMS_PER_LANE if self.scale_axes else 0
         in_flight = self.operand_lds_bytes // tile.threads // WORD_BYTES
         fragments = (tile.blocks_n * self.fragment_bytes + 8 * ACCESS_BYTES) // WORD_BYTES
         return sums + scaling + in_flight + fragments + _ADDRESS_REGISTERS

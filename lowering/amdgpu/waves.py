@@ -50,6 +50,9 @@ class Region:
     rows: Index
     columns: Index
 
+    def count(self, axis: int) -> Index:
+        return self.rows if axis == M else self.columns
+
     def point(self, row: Index, column: Index, k: Index = 0) -> list[Index]:
         return [*self.batch, self.m + row, self.n + column, k]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import amdgpu, memref
 
-from narrowfloat.lowering.amdgpu.launch import require_at_most
+from narrowfloat.lowering.amdgpu.launch import ACCESS_BYTES, require_at_most
 from narrowfloat.lowering.amdgpu.sweeps import element_bytes
 from narrowfloat.lowering.contraction import Factor, K
 from narrowfloat.lowering.values import Index, Val, index, maximum, minimum, select
@@ -42,12 +42,12 @@ class Window:
     def size(self) -> Index:
         return sum(maximum(extent, -extent) for extent in self._extents()) + 1
 
-    def require_in_reach(self, slack: int) -> None:
+    def require_in_reach(self) -> None:
         message = (
             f"has a {self.factor.format} operand whose rows lie so far apart that one tile "
             f"spans {_REACH_BYTES >> 30} GiB, the limit of its 32-bit buffer offsets"
         )
-        limit = _REACH_BYTES // element_bytes(self.factor.view) - slack
+        limit = (_REACH_BYTES - ACCESS_BYTES) // element_bytes(self.factor.view)
         require_at_most(self.size, limit, message)
 
     def offset(self, row: Index, k: Index, is_wanted: Val) -> Val:
