@@ -1,6 +1,6 @@
-"""The pass that moves the bodies of parallel loops into functions for threads to run."""
+"""The pass that moves marked parts of CPU kernels into functions, some for threads to run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -9,13 +9,14 @@ from mlir.dialects import llvm
 
 from narrowfloat.dialect.traversal import ancestors, block_ops, defining_op, nested_ops
 from narrowfloat.lowering.cpu.pthreads import (
+    call,
     call_run_workers,
     define_run_workers,
     internal_function,
     pointer,
     stack_slots,
 )
-from narrowfloat.lowering.cpu.threads import WORKERS, at_function_entry
+from narrowfloat.lowering.cpu.threads import SEPARATE, WORKERS, at_function_entry
 from narrowfloat.lowering.rewriting import before
 from narrowfloat.lowering.values import Val, constant, emit, integer
 from narrowfloat.passes.base import Pass
@@ -27,62 +28,84 @@ Uses = dict[ir.Value, list[tuple[ir.Operation, int]]]
 
 @dataclass(frozen=True)
 class OutlineThreads(Pass):
-    """Runs the parallel loops of CPU kernels on pthreads."""
+    """Runs the parallel loops of CPU kernels on pthreads, and moves their register tiles into
+    functions of their own."""
 
     name = "narrow-outline-threads"
     needs_module = True
 
     def apply(self, root: ir.Operation) -> None:
-        teams: dict[ir.Operation, list[ir.Operation]] = {}
-        for op in nested_ops(root, {"scf.for"}):
-            if WORKERS in op.attributes:
+        marked: dict[ir.Operation, list[ir.Operation]] = {}
+        for op in nested_ops(root, {"scf.for", "scf.execute_region"}):
+            if WORKERS in op.attributes or SEPARATE in op.attributes:
                 module = next(outer for outer in ancestors(op) if outer.name == "builtin.module")
-                teams.setdefault(module, []).append(op)
-        for module, loops in teams.items():
-            define_run_workers(module)
-            for team, name in zip(loops, _free_names(module)):
-                with before(team):
-                    _outline(team, module, name)
-                team.erase()
+                marked.setdefault(module, []).append(op)
+        for module, ops in marked.items():
+            if any(WORKERS in op.attributes for op in ops):
+                define_run_workers(module)
+            for op, name in zip(ops, _free_names(module)):
+                with before(op):
+                    (_run_on_threads if WORKERS in op.attributes else _call_once)(op, module, name)
+                op.erase()
 
 
 def _free_names(module: ir.Operation) -> Iterator[str]:
     taken = ir.SymbolTable(module)
-    return (name for number in count() if (name := f"narrow.worker.{number}") not in taken)
+    return (name for number in count() if (name := f"narrow.part.{number}") not in taken)
 
 
-def _outline(team: ir.Operation, module: ir.Operation, name: str) -> None:
+class _Body:
+    """The block of a marked op, on its way into a function."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        self.block = op.regions[0].blocks[0]
+        self.uses = _outside_values(self.block)
+        self.captured = [value for value in self.uses if not _is_constant(value)]
+
+    def arguments(self) -> list[Val]:
+        return [Val(_retyped(value, _llvm_type(value.type))) for value in self.captured]
+
+    def move_here(self, arguments: Sequence[ir.Value]) -> None:
+        """Ends the current function with the block, given what `arguments` made."""
+        inside = {old: _retyped(new, old.type) for old, new in zip(self.captured, arguments)}
+        for value, places in self.uses.items():
+            copy = inside[value] if value in inside else value.owner.operation.clone().result
+            for op, position in places:
+                op.operands[position] = copy
+        end = llvm.ReturnOp(arg=emit("llvm.mlir.zero", pointer()))
+        for op in block_ops(self.block)[:-1]:
+            op.move_before(end)
+
+
+def _call_once(op: ir.Operation, module: ir.Operation, name: str) -> None:
+    body = _Body(op)
+    arguments = body.arguments()
+    call(name, pointer(), arguments)
+    with internal_function(module, name, pointer(), [each.type for each in arguments]) as inside:
+        body.move_here(inside)
+
+
+def _run_on_threads(team: ir.Operation, module: ir.Operation, name: str) -> None:
     """Workers share a record: the next worker's number, then the values that they capture."""
-    body = team.regions[0].blocks[0]
-    uses = _outside_values(body)
-    captured = [value for value in uses if not _is_constant(value)]
-    fields = [integer(64), *(_llvm_type(value.type) for value in captured)]
-    record = ir.Type.parse(f"!llvm.struct<({', '.join(map(str, fields))})>")
+    body = _Body(team)
+    values = [constant(integer(64), 0), *body.arguments()]
+    record = ir.Type.parse(f"!llvm.struct<({', '.join(str(value.type) for value in values)})>")
 
     def field(shared: Val, position: int) -> ir.Value:
         return llvm.getelementptr(pointer(), shared, [], [0, position], record, 0)
 
     with at_function_entry():
         shared = stack_slots(record, constant(integer(64), 1))
-    for position, value in enumerate([constant(integer(64), 0), *captured]):
-        llvm.store(_retyped(value, fields[position]), field(shared, position))
+    for position, value in enumerate(values):
+        llvm.store(value, field(shared, position))
     call_run_workers(name, shared, Val(team.operands[1]))
 
     with internal_function(module, name, pointer(), [pointer()]) as (shared,):
         one = constant(integer(64), 1)
         worker = llvm.atomicrmw(llvm.AtomicBinOp.add, shared, one, llvm.AtomicOrdering.monotonic)
-        body.arguments[0].replace_all_uses_with(Val(worker).to_index())
-        inside = {
-            value: _retyped(llvm.load(fields[position], field(shared, position)), value.type)
-            for position, value in enumerate(captured, 1)
-        }
-        for value, places in uses.items():
-            copy = inside[value] if value in inside else value.owner.operation.clone().result
-            for op, position in places:
-                op.operands[position] = copy
-        end = llvm.ReturnOp(arg=shared)
-    for op in block_ops(body)[:-1]:
-        op.move_before(end)
+        body.block.arguments[0].replace_all_uses_with(Val(worker).to_index())
+        positions = range(1, len(values))
+        body.move_here([llvm.load(values[at].type, field(shared, at)) for at in positions])
 
 
 def _outside_values(body: ir.Block) -> Uses:

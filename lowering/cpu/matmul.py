@@ -1,7 +1,8 @@
 """A contraction on a CPU: blocks of it as tasks, around the kernel that suits its shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 from mlir import ir
@@ -9,25 +10,26 @@ from mlir.dialects import memref
 
 from narrowfloat.dialect.diagnostics import explain, remark
 from narrowfloat.lowering.access import Lanes, Point, allocate
-from narrowfloat.lowering.contraction import Contraction, Factor, K, M, N
+from narrowfloat.lowering.contraction import Contraction, Factor, K, N
 from narrowfloat.lowering.control import branch, loop, when
 from narrowfloat.lowering.cpu.matmul_plan import Plan, either, make_plan
 from narrowfloat.lowering.cpu.micro_kernels import (
-    LINE_WORDS,
+    ROW_PADDING,
+    Blocking,
     DotKernel,
-    Kernel,
     PackedKernel,
     StreamingKernel,
     SweepKernel,
+    choose,
 )
 from narrowfloat.lowering.cpu.micro_tiles import Strip
 from narrowfloat.lowering.cpu.micro_words import Multiplier
 from narrowfloat.lowering.cpu.packing import Words, pack_rows, round_up
-from narrowfloat.lowering.cpu.packing_source import Source
+from narrowfloat.lowering.cpu.packing_source import Source, reads_along_k
 from narrowfloat.lowering.cpu.threads import parallel_tasks
 from narrowfloat.lowering.nest import delinearize
 from narrowfloat.lowering.targets import CpuTarget
-from narrowfloat.lowering.values import Index, Val, index, is_exactly, maximum, product, select
+from narrowfloat.lowering.values import Index, Val, index, is_exactly, maximum, minimum, product
 
 _MOST_MIRRORED_COLUMNS = 16
 
@@ -55,16 +57,6 @@ def _mirror(contraction: Contraction) -> Contraction:
     *batch, m, n, k = mirror.tail.sizes
     sizes = *batch, m if isinstance(m, int) else 1, n, k
     return replace(mirror, tail=replace(mirror.tail, sizes=sizes))
-
-
-def _reads_along_k(contraction: Contraction, factor: Factor) -> bool:
-    """Where neither stride is known to be 1, one that may turn out so is preferred."""
-    strides, size = factor.view.strides, contraction.tail.sizes[factor.axis]
-    if factor.view.is_contiguous(K) or is_exactly(size, 1):
-        return True
-    if factor.view.is_contiguous(factor.axis):
-        return False
-    return factor.axis == M or isinstance(strides[factor.axis], int)
 
 
 def _remark_on_slow_paths(contraction: Contraction) -> None:
@@ -105,18 +97,13 @@ class _Matmul:
 
     @classmethod
     def choose(cls, contraction: Contraction, multiplier: Multiplier) -> "_Matmul":
-        a_along_k = _reads_along_k(contraction, contraction.lhs)
-        problem = multiplier, contraction.m, contraction.n, contraction.k, a_along_k
-        kind = DotKernel if _reads_along_k(contraction, contraction.rhs) else SweepKernel
-        streaming = kind(*problem)
-        return cls(contraction, multiplier, streaming, PackedKernel(*problem), streaming.suits())
+        kind = DotKernel if reads_along_k(contraction, contraction.rhs) else SweepKernel
+        streaming, packed = kind(contraction, multiplier), PackedKernel(contraction, multiplier)
+        return cls(contraction, multiplier, streaming, packed, streaming.suits())
 
     def emit(self, threads: int | None, title: str) -> None:
         explain(ir.Location.current, f"{title}: {self.multiplier}, {self._kernel_names()}")
-        if isinstance(self.streams, bool):
-            blocking = (self.streaming if self.streams else self.packed).blocking()
-        else:
-            blocking = either(self.streams, self.streaming.blocking(), self.packed.blocking())
+        blocking = either(self.streams, self.streaming.blocking(), self.packed.blocking())
         plan = make_plan(self.contraction, self.multiplier, blocking, threads)
         layout = self._scratch_layout(plan)
         *starts, size = accumulate((rows * stride for rows, stride in layout), initial=0)
@@ -139,20 +126,15 @@ class _Matmul:
     def _scratch_layout(self, plan: Plan) -> list[tuple[Index, Index]]:
         """The rows and the stride of each part of a `_Scratch`."""
         blocking, pair = plan.blocking, self.multiplier.pair
-        a_rows, staged = blocking.strip_rows, pair
-        if not self.packed.a_along_k:
+        a_rows = blocking.strip_rows
+        if not reads_along_k(self.contraction, self.contraction.lhs):
             a_rows = round_up(a_rows, pair)
-        # Sums outlive their strip only if another block of K follows.
-        is_deep = index(self.contraction.k) > blocking.depth
         return [
             (a_rows, blocking.a_stride),
             (plan.columns, blocking.b_words),
-            (staged, blocking.a_stride),
-            (select(is_deep, plan.rows, blocking.strip_rows), plan.columns + LINE_WORDS),
+            (pair, blocking.a_stride),
+            (choose(plan.is_deep, plan.rows, blocking.strip_rows), plan.columns + ROW_PADDING),
         ]
-
-    def _with_kernel(self, use: Callable[[Kernel], None]) -> None:
-        branch(self.streams, lambda: use(self.streaming), lambda: use(self.packed))
 
     def _source(self, factor: Factor, origin: Point, lines: Index, depth: Index) -> Source:
         """The block of `factor` from `origin`, cut off at the contraction's edges."""
@@ -160,7 +142,7 @@ class _Matmul:
         return Source(
             factor,
             self.multiplier,
-            _reads_along_k(self.contraction, factor),
+            reads_along_k(self.contraction, factor),
             index(factor.view.address(origin)),
             index(sizes[factor.axis] - origin[factor.axis]).min(lines),
             index(sizes[K] - origin[K]).min(depth),
@@ -170,28 +152,33 @@ class _Matmul:
         contraction, blocking = self.contraction, plan.blocking
         *batch, down, across = position
         top, left = down * plan.rows, across * plan.columns
-        bottom = index(top + plan.rows).min(contraction.m)
-        is_deep = index(contraction.k) > blocking.depth
         with loop(0, maximum(contraction.k, 1), blocking.depth) as k:
             b = self._source(contraction.rhs, [*batch, top, left, k], plan.columns, blocking.depth)
-            self._with_kernel(lambda kernel: kernel.pack(b, scratch.panels, scratch.staging))
-            with loop(top, bottom, blocking.strip_rows) as row:
+            pack = partial(self.packed.pack, b, scratch.panels, scratch.staging)
+            branch(self.streams, lambda: None, pack)
+            with loop(top, minimum(top + plan.rows, contraction.m), blocking.strip_rows) as row:
                 origin = [*batch, row, left, k]
                 a = self._source(contraction.lhs, origin, blocking.strip_rows, blocking.depth)
-                sums = scratch.sums.at(select(is_deep, row - top, 0))
+                sums = scratch.sums.at(choose(plan.is_deep, row - top, 0))
                 strip = Strip(a, scratch.packed_a, b, sums, contraction.scales, origin)
-                count = round_up(a.lines, blocking.row_multiple)
-                pack_rows(a, count, scratch.packed_a, scratch.staging)
-                with (
-                    when(k.eq(0)),
-                    loop(0, sums.stride * blocking.strip_rows, self.multiplier.lanes) as word,
-                ):
-                    sums.store(0, word, [self.multiplier.zeros()])
-                self._with_kernel(
-                    lambda kernel: kernel.multiply(strip, scratch.panels, scratch.staging)
-                )
-                with when(k + blocking.depth >= contraction.k):
-                    self._finish(strip)
+                self._run_strip(strip, blocking, scratch)
+
+    def _run_strip(self, strip: Strip, blocking: Blocking, scratch: _Scratch) -> None:
+        multiplier, k = self.multiplier, index(strip.origin[K])
+        rows = round_up(strip.a.lines, blocking.row_multiple)
+        pack_rows(strip.a, rows, strip.packed_a, scratch.staging)
+        with (
+            when(k.eq(0)),
+            loop(0, strip.sums.stride * blocking.strip_rows, multiplier.lanes) as word,
+        ):
+            strip.sums.store(0, word, [multiplier.zeros()])
+        branch(
+            self.streams,
+            lambda: self.streaming.multiply(strip, scratch.panels, scratch.staging),
+            lambda: self.packed.multiply(strip, scratch.panels, scratch.staging),
+        )
+        with when(k + blocking.depth >= self.contraction.k):
+            self._finish(strip)
 
     def _finish(self, strip: Strip) -> None:
         """Runs the tail on a strip's complete sums."""

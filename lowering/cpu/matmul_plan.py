@@ -1,13 +1,13 @@
-"""How a matmul is cut into tasks, and what scratch memory each worker needs for them.
+"""How a matmul is cut into tasks.
 
 Sizes that are dynamic make these values dynamic too. Threads change how M and N are cut, but never
 K, so every sum is taken in the same order.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from narrowfloat.lowering.contraction import Contraction
-from narrowfloat.lowering.cpu.micro_kernels import Blocking
+from narrowfloat.lowering.cpu.micro_kernels import Blocking, choose
 from narrowfloat.lowering.cpu.micro_words import Multiplier
 from narrowfloat.lowering.cpu.packing import round_up
 from narrowfloat.lowering.cpu.threads import worker_count
@@ -29,15 +29,13 @@ class Plan:
     columns: Index
     grid: tuple[Index, ...]
     """How many tasks there are along each batch axis, M and N."""
+    is_deep: Val | bool
+    """Whether K takes several blocks, so that a strip's sums must be kept for the next."""
 
 
-def either(condition: Val, chosen: Blocking, other: Blocking) -> Blocking:
-    return Blocking(
-        *(
-            select(condition, getattr(chosen, field.name), getattr(other, field.name))
-            for field in fields(Blocking)
-        )
-    )
+def either(condition: Val | bool, chosen: Blocking, other: Blocking) -> Blocking:
+    pairs = zip(vars(chosen).values(), vars(other).values())
+    return Blocking(*(choose(condition, *pair) for pair in pairs))
 
 
 def make_plan(
@@ -60,10 +58,11 @@ def make_plan(
     grid = *contraction.batch, ceil_div(contraction.m, rows), ceil_div(contraction.n, columns)
     if isinstance(workers, Val):
         workers = workers.min(maximum(product(grid), 1))
-    return Plan(blocking, workers, rows, columns, grid)
+    return Plan(blocking, workers, rows, columns, grid, contraction.k > blocking.depth)
 
 
 def _cycles(contraction: Contraction, multiplier: Multiplier) -> Index:
     """A rough count. Reading a factor or writing a result costs as much as several products."""
     m, n, k = contraction.m, contraction.n, contraction.k
-    return product(contraction.batch) * ((m + 8) * (n + 8) * (k + 32) // multiplier.run)
+    products_per_cycle = multiplier.pair * multiplier.depth
+    return product(contraction.batch) * ((m + 8) * (n + 8) * (k + 32) // products_per_cycle)

@@ -29,7 +29,7 @@ class Strip:
     sums: Words
     scales: Sequence[View]
     origin: Point
-    """Where in the whole contraction it begins."""
+    """Where in the contraction it begins."""
 
     @property
     def multiplier(self) -> Multiplier:
@@ -148,7 +148,7 @@ def _sum_along_k(
     def add_block(k: Val, totals: list[Val]) -> list[Val]:
         zeros = [strip.multiplier.zeros()] * len(totals)
         sums = carrying_loop(k, minimum(k + SCALE_BLOCK, stop), stride, zeros, step)
-        return [total + each * scale for total, each, scale in zip(totals, sums, scales_at(k))]
+        return list(map(strip.multiplier.add_product, totals, sums, scales_at(k)))
 
     return carrying_loop(start, stop, SCALE_BLOCK, initial, add_block)
 

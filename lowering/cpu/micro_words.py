@@ -67,9 +67,13 @@ class Multiplier:
         words = reinterpret(wide, ir.F32Type.get())
         return [part(words, start, self.lanes) for start in range(0, words.lanes, self.lanes)]
 
+    def add_product(self, sums: Val, a: Val, b: Val) -> Val:
+        """In f32, whatever the words hold."""
+        return fma(a, b, sums) if self.target.has_fma else sums + a * b
+
     def accumulate(self, sums: Val, a: Val, b: Val) -> Val:
         if self.format == f32:
-            return fma(a, b, sums) if self.target.has_fma else sums + a * b
+            return self.add_product(sums, a, b)
         operands = [sums, *(reinterpret(words, ir.BF16Type.get()) for words in (a, b))]
         name = "llvm.x86.avx512bf16.dpbf16ps.512"
         return Val(llvm.CallIntrinsicOp(sums.type, name, operands, [], []).results[0])

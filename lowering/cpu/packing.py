@@ -7,11 +7,12 @@ from mlir.dialects import memref, vector
 
 from narrowfloat.lowering.control import loop
 from narrowfloat.lowering.cpu.micro_words import Multiplier
-from narrowfloat.lowering.cpu.packing_source import Source, prefetch
+from narrowfloat.lowering.cpu.packing_source import Source
 from narrowfloat.lowering.values import Index, Val, ceil_div, index
 from narrowfloat.lowering.vectors import shuffle, splat, vector_of
 
-_ROWS_AHEAD = 16
+_LINES_AHEAD = 2
+_ROWS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,6 @@ class Words:
     def store(self, row: Index, column: Index, vectors: Sequence[Val]) -> None:
         for number, words in enumerate(vectors):
             vector.store(words, self.buffer, [self._address(row, column + number * words.lanes)])
-
-    def prefetch(self, row: Index, column: Index) -> None:
-        prefetch(self.buffer, self._address(row, column))
 
 
 def round_up(size: Index, multiple: Index) -> Index:
@@ -98,13 +96,14 @@ def widen_along(source: Source, first: Index, count: Index, rows: Words) -> None
     with loop(0, count) as row:
         line = source.clamped(row + first)
         with loop(0, source.depth, multiplier.run) as k:
+            source.prefetch(line + _LINES_AHEAD, k, multiplier.run)
             rows.store(row, k // multiplier.depth, *source.load_along([line], k))
 
 
 def _widen_across(source: Source, line: Val, k: Val, target: Words) -> None:
     for step in range(2):
         source.prefetch(line, k + (_ROWS_AHEAD + step))
-    for number, vectors in enumerate(source.load_across(line, k)):
+    for number, vectors in enumerate(source.load_across(line, k, source.multiplier.pair)):
         target.store(k // source.multiplier.depth + number, 0, vectors)
 
 

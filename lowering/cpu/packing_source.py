@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mlir import ir
 from mlir.dialects import llvm, memref, vector
 
-from narrowfloat.lowering.contraction import Factor, K
+from narrowfloat.lowering.contraction import Contraction, Factor, K, M
 from narrowfloat.lowering.control import branch, loop
 from narrowfloat.lowering.cpu.micro_words import Multiplier
 from narrowfloat.lowering.cpu.pthreads import slot, stack_slots
@@ -15,6 +15,17 @@ from narrowfloat.lowering.values import Index, Val, constant, index, integer, is
 from narrowfloat.lowering.vectors import reinterpret, shuffle, splat, vector_of
 
 LINE_BYTES = 64
+_INTO_L2 = 2  # a prefetch's locality
+
+
+def reads_along_k(contraction: Contraction, factor: Factor) -> bool:
+    """Where neither stride is known to be 1, the one that is 1 in a row-major array is tried."""
+    view = factor.view
+    if view.is_contiguous(K) or is_exactly(contraction.tail.sizes[factor.axis], 1):
+        return True
+    if view.is_contiguous(factor.axis):
+        return False
+    return factor.axis == M or isinstance(view.strides[factor.axis], int)
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class Source:
     def prefetch(self, line: Index, k: Index, elements: int = 1) -> None:
         """The position may lie outside the factor: a prefetch cannot fault."""
         for offset in range(0, elements, LINE_BYTES // self.element_bytes):
-            prefetch(self.buffer, self.address(line, k) + offset)
+            memref.prefetch(self.buffer, [self.address(line, k) + offset], False, _INTO_L2, True)
 
     def load_along(self, lines: Sequence[Val], k: Val) -> list[list[Val]]:
         """The words of a run along K, for each of `lines`."""
@@ -57,19 +68,25 @@ class Source:
         loaded = self._load(runs, self.factor.view.strides[K], self.multiplier.run)
         return [self.multiplier.words(self.factor, codes) for codes in loaded]
 
-    def load_across(self, line: Val, k: Val) -> list[list[Val]]:
-        """Two vectors of lines, for each word that the elements at `k` and `k + 1` make."""
-        pair = self.multiplier.pair
+    def load_across(self, line: Val, k: Val, width: int) -> list[list[Val]]:
+        """The vectors of `width` lines, for each word that the elements at `k` and `k + 1` make."""
+        pair, depth = self.multiplier.pair, self.multiplier.depth
         runs = [
-            (self.address(line, k), select(k < self.depth, self.lines - line, 0))
-            for k in (k, k + 1)
+            (
+                self.address(line + start, row),
+                select(row < self.depth, self.lines - line - start, 0),
+            )
+            for row in (k, k + 1)
+            for start in range(0, width, pair)
         ]
-        first, second = self._load(runs, self.factor.view.strides[self.factor.axis], pair)
-        order = list(range(2 * pair))
-        if self.multiplier.depth == 2:
-            order = [position // 2 + position % 2 * pair for position in order]
-        vectors = self.multiplier.words(self.factor, shuffle(first, second, order))
-        return [vectors[start : start + 2] for start in range(0, len(vectors), 2)]
+        loaded = self._load(runs, self.factor.view.strides[self.factor.axis], pair)
+        order = [at // depth + at % depth * pair for at in range(2 * pair)]
+        words: list[list[Val]] = [[] for _ in range(2 // depth)]
+        for first, second in zip(loaded, loaded[width // pair :]):
+            vectors = self.multiplier.words(self.factor, shuffle(first, second, order))
+            for number, word in enumerate(words):
+                word += vectors[2 * number : 2 * number + 2]
+        return words
 
     def _load(self, runs: Sequence[tuple[Val, Val]], stride: Index, length: int) -> list[Val]:
         """Each run is an address and how many elements exist from there. The last has fewest."""
@@ -109,10 +126,6 @@ class Source:
             # Volatile, or LLVM calls memcpy here, and spills a kernel's registers to do so.
             llvm.store(code, slot(staged, self._code, position), volatile_=True)
         return Val(llvm.load(type, staged))
-
-
-def prefetch(buffer: Val, address: Val) -> None:
-    memref.prefetch(buffer, [address], False, 2, True)
 
 
 def _likely(condition: Val) -> Val:

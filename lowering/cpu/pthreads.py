@@ -40,7 +40,7 @@ def call_cpu_count(module: ir.Operation, target: CpuTarget) -> Val:
         with internal_function(module, _CPU_COUNT, integer(64), []):
             count = _online_cpus(module) if "apple" in target.triple else _allowed_cpus(module)
             llvm.ReturnOp(arg=count.max(1))
-    return _call(_CPU_COUNT, integer(64), []).to_index()
+    return call(_CPU_COUNT, integer(64), []).to_index()
 
 
 def _online_cpus(module: ir.Operation) -> Val:
@@ -81,7 +81,7 @@ def define_run_workers(module: ir.Operation) -> None:
 def call_run_workers(work: str, shared: Val, workers: Val) -> None:
     """Calls `work(shared)` on this thread and on up to `workers - 1` new ones, and waits."""
     address = Val(llvm.mlir_addressof(pointer(), work))
-    _call(_RUN_WORKERS, integer(64), [address, shared, workers.resize(64)])
+    call(_RUN_WORKERS, integer(64), [address, shared, workers.resize(64)])
 
 
 @contextmanager
@@ -90,6 +90,7 @@ def internal_function(
 ) -> Iterator[list[Val]]:
     function = _declare(module, name, result, parameters)
     function.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+    function.attributes["no_inline"] = ir.UnitAttr.get()
     with ir.InsertionPoint(entry := function.body.blocks.append(*parameters)):
         yield [Val(argument) for argument in entry.arguments]
 
@@ -110,11 +111,11 @@ def _has_function(module: ir.Operation, name: str) -> bool:
     )
 
 
-def _call(name: str, result: ir.Type, operands: Sequence[Val]) -> Val:
+def call(name: str, result: ir.Type, operands: Sequence[Val]) -> Val:
     return Val(llvm.CallOp(result, operands, [], [], callee=name).result)
 
 
 def _call_libc(module: ir.Operation, name: str, result: ir.Type, operands: Sequence[Val]) -> Val:
     if not _has_function(module, name):
         _declare(module, name, result, [operand.type for operand in operands])
-    return _call(name, result, operands)
+    return call(name, result, operands)

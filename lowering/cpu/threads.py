@@ -14,6 +14,8 @@ from narrowfloat.lowering.values import Index, Val, constant, index, integer, is
 
 WORKERS = "narrow.workers"
 """Marks an `scf.for` whose iterations may run at once, and of which any one does all the work."""
+SEPARATE = "narrow.separate"
+"""Marks an `scf.execute_region` that is to be a function."""
 
 
 def worker_count(threads: int | None, useful: Index, target: CpuTarget) -> Index:
@@ -55,6 +57,17 @@ def parallel_tasks(count: Index, workers: Index) -> Iterator[tuple[Val, Index]]:
         scf.ConditionOp(task < count, [task])
     with ir.InsertionPoint(body := tasks.after.blocks.append(ir.IndexType.get())):
         yield Val(body.arguments[0]), Val(team.induction_variable)
+        scf.YieldOp([])
+
+
+@contextmanager
+def separate_function() -> Iterator[None]:
+    """For loops that need nearly every register. Inside a larger function, LLVM may spill their
+    values to keep others, and then copies registers around in each iteration."""
+    region = scf.ExecuteRegionOp([], no_inline=True)
+    region.attributes[SEPARATE] = ir.UnitAttr.get()
+    with ir.InsertionPoint(region.region.blocks.append()):
+        yield
         scf.YieldOp([])
 
 

@@ -1,6 +1,6 @@
 // RUN: narrow-opt %s --split-input-file --narrow-outline-threads | FileCheck %s
 
-// CHECK: llvm.func internal @narrow.worker.0(%[[SHARED:.*]]: !llvm.ptr)
+// CHECK: llvm.func internal @narrow.part.0(%[[SHARED:.*]]: !llvm.ptr)
 // CHECK: llvm.atomicrmw add %[[SHARED]]
 // CHECK: %[[SEVEN:.*]] = arith.constant 7 : i32
 // CHECK: memref.store %[[SEVEN]]
@@ -9,7 +9,7 @@
 // CHECK: llvm.call @pthread_join
 // CHECK-LABEL: func.func @constants_stay_constants
 // CHECK: llvm.alloca {{.*}} !llvm.struct<(i64, struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>, i64)>
-// CHECK: llvm.mlir.addressof @narrow.worker.0
+// CHECK: llvm.mlir.addressof @narrow.part.0
 // CHECK: llvm.call @narrow.run_workers
 // CHECK-NOT: scf.for
 func.func @constants_stay_constants(%out: memref<?xi32>, %position: index, %workers: index) {
@@ -24,15 +24,30 @@ func.func @constants_stay_constants(%out: memref<?xi32>, %position: index, %work
 
 // -----
 
-// CHECK: llvm.func internal @narrow.worker.1
-// CHECK-LABEL: func.func @narrow.worker.0
-// CHECK: llvm.mlir.addressof @narrow.worker.1
-func.func @narrow.worker.0(%out: memref<f8E4M3FNUZ>, %value: f8E4M3FNUZ, %workers: index) {
+// CHECK: llvm.func internal @narrow.part.1
+// CHECK-LABEL: func.func @narrow.part.0
+// CHECK: llvm.mlir.addressof @narrow.part.1
+func.func @narrow.part.0(%out: memref<f8E4M3FNUZ>, %value: f8E4M3FNUZ, %workers: index) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
   scf.for %worker = %c0 to %workers step %c1 {
     memref.store %value, %out[] : memref<f8E4M3FNUZ>
   } {narrow.workers}
+  return
+}
+
+// -----
+
+// CHECK: llvm.func internal @narrow.part.0({{.*}}!llvm.struct<(ptr, ptr, i64)>) {{.*}}no_inline
+// CHECK: memref.store
+// CHECK-LABEL: func.func @separate_region
+// CHECK: llvm.call @narrow.part.0
+// CHECK-NEXT: return
+func.func @separate_region(%out: memref<f32>, %value: f32) {
+  scf.execute_region no_inline {
+    memref.store %value, %out[] : memref<f32>
+    scf.yield
+  } {narrow.separate}
   return
 }
 
