@@ -1,5 +1,6 @@
 """Typed functions that emit `narrow` ops into a front end's own context and insertion point."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,13 +43,25 @@ def load_dialect(context: ir.Context | None = None) -> None:
     """Makes the `narrow` dialect known to `context`, or to the current one. It may be repeated."""
     if context is None and ir.Context.current is None:
         raise ArgumentError("no MLIR context is current; pass one, or enter it with `with`")
+    if not isinstance(context, ir.Context | None):
+        raise ArgumentError(f"context must be an mlir.ir.Context, not {type(context).__name__}")
     definition.load_dialect(context)
+
+
+def _require_kind(what: str, given: Any, kind: type) -> None:
+    """Mixing contexts would corrupt the IR, and fail far from here."""
+    if not isinstance(given, kind):
+        name = type(given).__name__
+        raise ArgumentError(f"{what} must be an mlir.ir.{kind.__name__}, not {name}")
+    if given.context is not ir.Context.current:  # type: ignore[attr-defined]
+        raise ArgumentError(f"{what} belongs to another MLIR context")
 
 
 def element_type(element: Element) -> ir.Type:
     """The MLIR type of a format or a dtype, in the current context."""
     load_dialect()
     if isinstance(element, ir.Type):
+        _require_kind(f"type {element}", element, ir.Type)
         return element
     number = number_format(element)
     if isinstance(number, IntegerFormat):
@@ -57,19 +70,22 @@ def element_type(element: Element) -> ir.Type:
 
 
 @contextmanager
-def _building(location: ir.Location | None, **operands: ir.Value | None) -> Iterator[None]:
-    for name, value in operands.items():
-        if value is not None and not isinstance(value, ir.Value):
-            raise ArgumentError(f"{name} must be an mlir.ir.Value, not {type(value).__name__}")
+def _building(
+    location: ir.Location | None, required: dict[str, ir.Value], **optional: ir.Value | None
+) -> Iterator[None]:
     try:
         context = ir.InsertionPoint.current.block.owner.context
     except ValueError:
         raise ArgumentError("no insertion point is current; enter one with `with`") from None
-    if any(value is not None and value.context is not context for value in operands.values()):
-        raise ArgumentError("an operand belongs to another MLIR context than the insertion point")
     definition.load_dialect(context)
-    with context, location or ir.Location.current or ir.Location.unknown():
-        yield
+    with context:
+        for name, value in (required | optional).items():
+            if value is not None or name in required:
+                _require_kind(name, value, ir.Value)
+        if location is not None:
+            _require_kind("loc", location, ir.Location)
+        with location or ir.Location.current or ir.Location.unknown():
+            yield
 
 
 def _checked(result: ir.Value) -> ir.Value:
@@ -87,7 +103,9 @@ def _checked(result: ir.Value) -> ir.Value:
 def _number_of(element: Element, unsigned: bool) -> Number:
     if not isinstance(element, ir.Type):
         return number_format(element)
-    return types.number_of(element, signed=not unsigned)
+    if isinstance(element, ir.ShapedType):
+        raise ArgumentError(f"to must be an element type, not the shaped {element}")
+    return types.number_of(element_type(element), signed=not unsigned)
 
 
 def convert(
@@ -102,8 +120,8 @@ def convert(
     loc: ir.Location | None = None,
 ) -> ir.Value:
     """Emits `narrow.convert`. `unsigned` says how to read a signless integer type."""
-    with _building(loc, value=value, random=random):
-        source, result = _number_of(value.type, unsigned), _number_of(to, unsigned)
+    with _building(loc, {"value": value}, random=random):
+        source, result = types.number_of(value.type, not unsigned), _number_of(to, unsigned)
         conversion = make_conversion(source, result, rounding, overflow, limit)
         is_custom = isinstance(result, FloatFormat) and result.dtype is None
         if is_custom and isinstance(value.type, ir.VectorType | ir.MemRefType):
@@ -115,7 +133,7 @@ def ocp_to_fnuz(
     value: ir.Value, scale: ir.Value, *, loc: ir.Location | None = None
 ) -> tuple[ir.Value, ir.Value]:
     """Emits `narrow.ocp_to_fnuz`: the FNUZ values and the doubled scale."""
-    with _building(loc, value=value, scale=scale):
+    with _building(loc, {"value": value, "scale": scale}):
         twin = types.mlir_type(verification.fnuz_twin(types.format_of(value.type), value.type))
         results = [types.with_element(value.type, twin), scale.type]
         op = ir.Operation.create("narrow.ocp_to_fnuz", results, [value, scale])
@@ -134,7 +152,7 @@ def scaled_matmul(
     loc: ir.Location | None = None,
 ) -> ir.Value:
     """Emits `narrow.scaled_matmul` on tensors; `result` is the result's element type."""
-    with _building(loc, a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias):
+    with _building(loc, {"a": a, "b": b}, scale_a=scale_a, scale_b=scale_b, bias=bias):
         matmul = ops.ScaledMatmul(a, b, scale_a, scale_b, bias, bool(transpose_b))
         shape = verification.product_shape(matmul)
         return _checked(matmul.build(Tensor(shape, result).type()))
@@ -147,16 +165,21 @@ def add_pass(manager: PassManager, name: str = "narrow-lower", **options: Any) -
     """
     from narrowfloat.passes.registry import PASSES
 
+    if not isinstance(manager, PassManager):
+        raise ArgumentError(f"manager must be a PassManager, not {type(manager).__name__}")
     if not isinstance(name, str) or name not in PASSES:
         raise unknown_choice("pass", name, PASSES)
     known = PASSES[name].__dataclass_fields__.keys() - {"name", "needs_module"}
     for option in options.keys() - known:
         raise unknown_choice(f"{name} option", option, sorted(known))
     chosen, remarks = PASSES[name](**options), []
+    if ir.Context.current is not None:  # Loading it while the manager runs aborts the process.
+        load_dialect()
 
     def run(op: ir.Operation, pass_: Any) -> None:
-        definition.load_dialect(op.context)
         try:
+            if not op.context.is_registered_operation("narrow.convert"):
+                raise ArgumentError("call builder.load_dialect(context) before the manager runs")
             with reporting() as report:
                 chosen.run(op)
             remarks.extend(dict.fromkeys(report.remarks))
@@ -166,6 +189,10 @@ def add_pass(manager: PassManager, name: str = "narrow-lower", **options: Any) -
                     each.file, each.line, each.column, op.context
                 )
                 (place or op.location).emit_error(each.message)
+            pass_.signal_pass_failure()
+        except BaseException as error:  # Unwinding through the manager would abort the process.
+            reason = str(error) if isinstance(error, ArgumentError) else repr(error)
+            op.location.emit_error(f"{name}: {reason}")
             pass_.signal_pass_failure()
 
     manager.add(run, name=name, argument=name)
@@ -188,7 +215,11 @@ class Tensor:
             raise ArgumentError(f"a shape holds sizes of 0 or more, or None, not {self.shape!r}")
         dynamic = ir.ShapedType.get_dynamic_size()
         shape = [dynamic if size is None else size for size in self.shape]
-        return ir.RankedTensorType.get(shape, element_type(self.element), loc=ir.Location.unknown())
+        element = element_type(self.element)
+        try:
+            return ir.RankedTensorType.get(shape, element, loc=ir.Location.unknown())
+        except ir.MLIRError:
+            raise ArgumentError(f"a tensor cannot hold {element}") from None
 
 
 def compile_function(
@@ -199,15 +230,21 @@ def compile_function(
 ) -> Program:
     """Calls `function` once on MLIR values, and compiles the ops that it emits, under its name.
 
-    Each argument is a `Tensor`, a scalar's format or dtype, or an MLIR type as text.
+    Each argument is a `Tensor`, a scalar's format or dtype, or an MLIR type as text. A lambda
+    is named `main`.
     """
     lowering = Lower(target, threads)
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"cannot call the function on these arguments: {error}") from None
+    name = getattr(function, "__name__", "")
     code = getattr(function, "__code__", None)
     file, line = (code.co_filename, code.co_firstlineno) if code else ("<function>", 0)
     with definition.new_context(), ir.Location.file(file, line, 0):
         module, inputs = ir.Module.create(), list(map(_argument_type, arguments))
         with ir.InsertionPoint(module.body):
-            op = func.FuncOp(getattr(function, "__name__", "main"), (inputs, []))
+            op = func.FuncOp(name if name.isidentifier() else "main", (inputs, []))
         with ir.InsertionPoint(op.add_entry_block()):
             results = _returned(function(*op.arguments))
             func.ReturnOp(results)
@@ -227,8 +264,9 @@ def _argument_type(argument: Tensor | Element | str) -> ir.Type:
 
 
 def _returned(returned: Any) -> list[ir.Value]:
-    values = list(returned) if isinstance(returned, list | tuple) else [returned]
-    for value in (values := [] if returned is None else values):
-        if not isinstance(value, ir.Value):
-            raise ArgumentError(f"the function must return MLIR values, not {type(value).__name__}")
-    return values
+    if isinstance(returned, ir.Operation | ir.OpView):
+        return list(returned.results)
+    if isinstance(returned, list | tuple | ir.OpResultList | None):
+        return [value for each in returned or () for value in _returned(each)]
+    _require_kind("what the function returns", returned, ir.Value)
+    return [returned]

@@ -12,7 +12,6 @@ from narrowfloat.dialect.conversion import (
     IntegerFormat,
     Rounding,
     make_conversion,
-    number_format,
 )
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat
@@ -26,6 +25,9 @@ from narrowfloat.runtime.arrays import (
     Array,
     allocating,
     as_array,
+    named_format,
+    native,
+    require_writable,
     row_major,
     source_format,
     wrong_dtype,
@@ -61,7 +63,7 @@ def _cast_kernel(
     limit: float | None,
     threads: int | None,
 ) -> _Kernel:
-    result = number_format(to)
+    result = named_format(to)
     if isinstance(result, IntegerFormat) and result.width == 1:
         raise ArgumentError("cannot cast to bool; compare with zero instead")
     origin = source_format(dtype, source, "x")
@@ -99,29 +101,45 @@ def cast(
         )
     except TypeError as error:
         raise ArgumentError(f"cast takes formats, names and numbers as options: {error}") from None
-    inputs = [row_major(x).ravel()]
+    values, words = row_major(x), None
     if is_stochastic or random is not None:
-        inputs.append(_random_words(random, x.shape, is_stochastic))
-    if out is None:
+        words = _random_words(random, x.shape, is_stochastic)
+    target = None if out is None else _checked_output(out, x.shape, dtype)
+    if target is None or not _can_write_directly(target, values, words):
         result = allocating(np.empty, x.shape, dtype)
-        run(*inputs, result.ravel())
-        return result
-
-    target = _checked_output(out, x.shape, dtype)
-    if target.flags.carray and not any(np.may_share_memory(target, each) for each in inputs):
-        run(*inputs, target.ravel())
     else:
-        result = allocating(np.empty, x.shape, dtype)
-        run(*inputs, result.ravel())
+        result = target
+    if words is not None:
+        run(values.ravel(), words, result.ravel())
+    elif x.ndim == 1:
+        run(values, result)
+    else:
+        run(values.ravel(), result.ravel())
+    if target is None:
+        return result
+    if result is not target:
         target[...] = result
     return out
+
+
+def _can_write_directly(out: Array, values: Array, words: Array | None) -> bool:
+    if not out.dtype.isnative:
+        return False
+    flags = out.flags
+    if not (flags.carray and out.dtype.isnative):
+        return False
+    if words is not None and np.may_share_memory(out, words):
+        return False
+    # Asking NumPy about overlap takes longer than a small cast.
+    are_apart = flags.owndata and out is not values and values.flags.owndata
+    return are_apart or not np.may_share_memory(out, values)
 
 
 def _random_words(random: Any, shape: tuple[int, ...], is_stochastic: bool) -> Array:
     if random is None or not is_stochastic:
         raise ArgumentError("random must be given with rounding='stochastic', and only then")
     words = as_array(random, "random")
-    if words.dtype.newbyteorder("=") != np.uint32:
+    if native(words.dtype) != np.uint32:
         raise wrong_dtype("random", words.dtype, np.dtype(np.uint32))
     if words.shape != shape:
         raise ArgumentError(f"random must have the shape of x, {shape}, not {words.shape}")
@@ -129,15 +147,12 @@ def _random_words(random: Any, shape: tuple[int, ...], is_stochastic: bool) -> A
 
 
 def _checked_output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    if not hasattr(out, "shape") or isinstance(out, np.generic):
-        raise ArgumentError(f"out must be an array, not {type(out).__name__}")
     array = as_array(out, "out")
-    if array.dtype != dtype:
+    require_writable(array, out, "out")
+    if array.dtype != dtype and native(array.dtype) != dtype:
         raise wrong_dtype("out", array.dtype, dtype)
     if array.shape != shape:
         raise ArgumentError(f"out must have the shape of x, {shape}, not {array.shape}")
-    if not array.flags.writeable:
-        raise ArgumentError("out is read-only")
     return array
 
 
@@ -152,10 +167,10 @@ def ocp_to_fnuz(x: Any, scale: Any) -> tuple[Array, Any]:
     -0 becomes 0; NaN and infinity become NaN.
     """
     x = as_array(x, "x")
-    format = BY_DTYPE.get(x.dtype)
+    format = BY_DTYPE.get(native(x.dtype))
     twin = fnuz_twin(format, x.dtype)
     scales = as_array(scale, "scale")
-    scale_format = BY_DTYPE.get(scales.dtype.newbyteorder("="))
+    scale_format = BY_DTYPE.get(native(scales.dtype))
     if type(scale) is not int and (scale_format is None or scale_format.width < 16):
         raise ArgumentError(
             f"scale must be of bfloat16, float16, float32 or float64, not {scales.dtype}"

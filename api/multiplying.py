@@ -11,7 +11,6 @@ from mlir.dialects import bufferization
 
 from narrowfloat.builder import Tensor, compile_function, scaled_matmul
 from narrowfloat.casting import cast
-from narrowfloat.dialect.conversion import number_format
 from narrowfloat.dialect.definition import SCALE_BLOCK
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat, f32
@@ -19,7 +18,15 @@ from narrowfloat.dialect.types import mlir_type, with_element
 from narrowfloat.lowering.generic import Operand, build_map, dimensions
 from narrowfloat.lowering.values import emit
 from narrowfloat.program import unchecked_entry
-from narrowfloat.runtime.arrays import Array, allocating, as_array, row_major, source_format
+from narrowfloat.runtime.arrays import (
+    Array,
+    allocating,
+    as_array,
+    named_format,
+    native,
+    row_major,
+    source_format,
+)
 from narrowfloat.runtime.jit import failure
 
 Extras = tuple[int | None, int | None, int | None]
@@ -92,13 +99,12 @@ def _as_matrices(
     """Vectors and batches, by way of products of matrices."""
     if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ArgumentError(f"cannot multiply shapes {a.shape} and {b.shape}: K must be the same")
+    if scale_a is not None and (scale_a := as_array(scale_a, "scale_a")).shape == a.shape[:-1]:
+        scale_a = scale_a[..., None]
     if b.ndim <= 2:
         rows, columns = a.shape[:-1], b.shape[1:]
-        if (
-            scale_a is not None
-            and (scale_a := as_array(scale_a, "scale_a")).shape[: len(rows)] == rows
-        ):
-            scale_a = scale_a.reshape(math.prod(rows), *scale_a.shape[len(rows) :])
+        if scale_a is not None:
+            scale_a = _for_merged_rows(scale_a, rows)
         a = a.reshape(math.prod(rows), a.shape[-1])
         b = b.reshape(b.shape[0], math.prod(columns))
         product = matmul(a, b, scale_a=scale_a, scale_b=scale_b, bias=bias, **options)
@@ -107,17 +113,43 @@ def _as_matrices(
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise ArgumentError(f"the batches of shapes {a.shape} and {b.shape} differ") from None
+    if a.ndim == 1:
+        return _as_matrices(a[None], b, scale_a, scale_b, bias, options)[..., 0, :]
     a, b = (np.broadcast_to(each, batch + each.shape[-2:]) for each in (a, b))
-    dtype = _float_format(number_format(options["out_dtype"]), "out_dtype").array_dtype
+    given = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias}
+    extras = {name: _batched(each, name, batch) for name, each in given.items() if each is not None}
+    dtype = _float_format(named_format(options["out_dtype"]), "out_dtype").array_dtype
     result = allocating(np.empty, (*a.shape[:-1], b.shape[-1]), dtype)
     for at in np.ndindex(batch):
-        result[at] = matmul(a[at], b[at], scale_a=scale_a, scale_b=scale_b, bias=bias, **options)
+        parts = {name: each[at] for name, each in extras.items()}
+        result[at] = matmul(a[at], b[at], **parts, **options)
     return result
+
+
+def _batched(value: Any, what: str, batch: tuple[int, ...]) -> Array:
+    """A scale or a bias for each matrix of the batch. Only past rank 2 has it a batch itself."""
+    array = _as_f32(value, what)
+    try:
+        return np.broadcast_to(array, batch + array.shape[-2:])
+    except ValueError:
+        raise ArgumentError(f"{what} of shape {array.shape} does not fit a batch {batch}") from None
+
+
+def _for_merged_rows(scale: Array, rows: tuple[int, ...]) -> Array:
+    """`a`'s leading dimensions become one, and so do those of its scale."""
+    if scale.size == 1 or not rows:
+        return scale
+    shaped = scale[:, None] if scale.ndim == 1 else scale
+    try:
+        whole = np.broadcast_to(shaped, rows + shaped.shape[-1:])
+    except ValueError:
+        raise ArgumentError(f"scale_a of shape {scale.shape} does not fit rows {rows}") from None
+    return whole.reshape(math.prod(rows), whole.shape[-1])
 
 
 def _as_f32(value: Any, what: str) -> Array:
     array = as_array(value, what)
-    if array.dtype.kind not in "iuf" and array.dtype not in BY_DTYPE:
+    if array.dtype.kind not in "iuf" and native(array.dtype) not in BY_DTYPE:
         raise ArgumentError(f"{what} must hold real numbers, not {array.dtype}")
     return row_major(array) if array.dtype == np.float32 else cast(array, f32)
 
@@ -139,10 +171,10 @@ def _scale(scale: Array, what: str, axis: int, size: int, k: int) -> Array:
     """As rank 0, rank 1 or block scales. `axis` is that of M or N, whose length is `size`."""
     order = -1 if axis else 1
     blocked = (size, -(-k // SCALE_BLOCK))[::order]
-    if scale.size == 1:
-        return scale.reshape(())
     if scale.shape in ((size,), (size, 1)[::order]):
         return row_major(scale.reshape(size))
+    if scale.size == 1:
+        return scale.reshape(())
     if scale.shape in (blocked, (1, blocked[1 - axis])[::order]):
         return row_major(np.broadcast_to(scale, blocked))
     raise ArgumentError(
@@ -188,7 +220,7 @@ def _kernel(
             raise ArgumentError(
                 f"{name} is {format}, but products are summed in f32; cast it first"
             )
-    result = _float_format(number_format(out_dtype), "out_dtype")
+    result = _float_format(named_format(out_dtype), "out_dtype")
 
     def product(a: ir.Value, b: ir.Value, out: ir.Value, *extras: ir.Value) -> None:
         present = iter(extras)

@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import io
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from mlir import ir
 
+from narrowfloat.dialect import bytecode
 from narrowfloat.dialect.definition import new_context
 from narrowfloat.dialect.diagnostics import op_error, reporting
 from narrowfloat.dialect.errors import ArgumentError, Diagnostic, NarrowError, unknown_choice
 from narrowfloat.dialect.parsing import copy_module, parse_module, read_module
 from narrowfloat.dialect.traversal import block_ops
+from narrowfloat.embedding import described, is_module
 from narrowfloat.lowering.targets import CpuTarget, GpuTarget, missing_on_host
 from narrowfloat.passes.pipeline import Lower
 from narrowfloat.passes.to_llvm import ToLlvm
@@ -41,7 +42,7 @@ def compile(
     `threads` caps the CPU threads. `tile`, such as `"256x256x128"`, overrides a GPU matmul's tile.
     """
     lowering = Lower(target, threads, tile)
-    if isinstance(source, ir.Module):
+    if is_module(source):
         module = copy_module(source, new_context())
     elif isinstance(source, os.PathLike):
         module = read_module(source, new_context())
@@ -51,15 +52,9 @@ def compile(
         module = parse_module(source, context=new_context())
     else:
         raise ArgumentError(
-            f"source must be MLIR text, a Path or an mlir.ir.Module, not {type(source).__name__}"
+            f"source must be MLIR text, a Path or an mlir.ir.Module, not {described(source)}"
         )
     return Program(module, lowering)
-
-
-def _bytecode(module: ir.Module) -> bytes:
-    stream = io.BytesIO()
-    module.operation.write_bytecode(stream)
-    return stream.getvalue()
 
 
 class Program:
@@ -79,7 +74,7 @@ class Program:
             options = repr(
                 (dataclasses.replace(self._target, features=frozenset()), features, lowering)
             )
-            self._key = cache.key_of(_bytecode(module), options.encode())
+            self._key = cache.key_of(bytecode.dump(module), options.encode())
             self._cached = cache.load(self._key)
         self._is_lowered = False
         if self._cached is None:
@@ -225,7 +220,6 @@ class Program:
         with LLVM_LOCK, self._module.context:
             copy = self._lowered().operation.clone(ip=False).operation
             if with_entries:
-                _require_externals(copy)
                 add_entries(copy, list(self.signatures))
             ToLlvm().run(copy)
             return MachineCode(translate(copy), self._target)
@@ -237,6 +231,8 @@ class Program:
             raise NarrowError(
                 f"code for {self._target.name} cannot run on this machine, which lacks {missing}"
             )
+        with LLVM_LOCK:
+            _require_externals(self._module.operation)
         if (code := self._cached) is None:
             code = self._cpu_code(True).object_code
             cache.store(self._key, code)
@@ -252,6 +248,6 @@ def unchecked_entry(program: Program) -> Callable[..., int]:
 def _require_externals(module: ir.Operation) -> None:
     process = ctypes.CDLL(None)
     for op in block_ops(module.regions[0].blocks[0]):
-        is_declaration = op.name == "func.func" and not len(op.regions[0].blocks)
+        is_declaration = op.name in ("func.func", "llvm.func") and not len(op.regions[0].blocks)
         if is_declaration and not hasattr(process, name := op.attributes["sym_name"].value):
             raise op_error(op, f"declares '{name}', which nothing in this process defines")

@@ -108,6 +108,7 @@ def load_dialect(context: ir.Context | None = None) -> None:
     """Makes `narrow` known to `context`, or to the current one. Loading twice does nothing."""
     with context or ir.Context.current as current:
         if not current.is_registered_operation("narrow.convert"):
+            current.load_all_available_dialects()  # A running PassManager forbids loading any.
             irdl.load_dialects(irdl_module())
 
 

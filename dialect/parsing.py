@@ -88,13 +88,20 @@ def parse_module(
 
 def copy_module(module: ir.Module, context: ir.Context) -> ir.Module:
     """A verified copy in `context`. Bytecode that was just written needs no trial."""
+    check_built_module(module)
+    load_dialect(context)
+    return bytecode.load(bytecode.dump(module), context)
+
+
+def check_built_module(module: ir.Module) -> None:
+    """What the parser ensures, for IR that never went through it."""
     level = [module.operation]
     for _ in range(MAX_NESTING + 1):
         level = [inner for op in level for inner in child_ops(op)]
     if level:
         raise error_at(level[0].location, f"regions are nested past the limit of {MAX_NESTING}")
-    load_dialect(context)
-    return bytecode.load(bytecode.dump(module), context)
+    with mlir_errors():
+        module.operation.verify()
 
 
 def decode(source: str | bytes) -> str:
@@ -125,6 +132,10 @@ def _check_fragile_syntax(text: bytes, skeleton: bytes, name: str) -> None:
         message = f"expected a list of integers, as in `{found[1].decode()} = [1, 0]`"
         error = Diagnostic("error", message, name, line_at(skeleton, found.start()), 1)
         raise SourceError(_with_hint(error, _syntax_hint(error, skeleton)))
+    # So does the verifier of arith's casts, on a tensor with no rank.
+    if (found := re.search(rb"tensor\s*+<\s*+\*", skeleton)) and not is_safe_to_read(text):
+        message = "MLIR cannot verify an op on a tensor with no rank; `tensor.cast` it to one"
+        raise SourceError(Diagnostic("error", message, name, line_at(skeleton, found.start()), 1))
 
 
 def _parse_bytecode(data: bytes, name: str, context: ir.Context) -> ir.Module:

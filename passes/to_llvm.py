@@ -1,15 +1,18 @@
 """The last step on a CPU: upstream's conversions to the LLVM dialect, and the C ABI."""
 
+import re
 from dataclasses import dataclass
 
 from mlir import ir
 from mlir.dialects import memref
 
-from narrowfloat.dialect.diagnostics import op_error
+from narrowfloat.dialect.diagnostics import diagnostic, op_error
+from narrowfloat.dialect.errors import Diagnostic
 from narrowfloat.dialect.traversal import is_public, nested_ops
 from narrowfloat.lowering import sub_byte
 from narrowfloat.lowering.control import require
 from narrowfloat.lowering.cpu import storage
+from narrowfloat.lowering.cpu import masked_stores
 from narrowfloat.lowering.generic import mixed_values
 from narrowfloat.lowering.rewriting import apply_rules, before, mark_parameter
 from narrowfloat.lowering.values import Val, constant, index, integer
@@ -21,7 +24,9 @@ VECTORS_TO_1D = (
 )
 MEMREFS_TO_FLAT = ("memref-expand", "expand-strided-metadata", "lower-affine")
 
-_C_LIBRARY = {"malloc", "free", "puts", "abort", "memcpy", "memmove", "memset"}
+UNUSABLE_SYMBOL = re.compile(r"|(llvm\.|_mlir_ciface_|\.L|\x01).*|.*[\0@].*", re.DOTALL)
+"""Names that mean something else to LLVM or to a linker."""
+C_LIBRARY = {"malloc", "free", "puts", "abort", "memcpy", "memmove", "memset"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class ToLlvm(Pass):
     def apply(self, root: ir.Operation) -> None:
         for function in nested_ops(root, {"func.func"}):
             _follow_c_abi(function)
+        for check in nested_ops(root, {"cf.assert"}):
+            _locate_message(check)
         for allocation in nested_ops(root, {"memref.alloc"}):
             _check_allocation(allocation)
         storage.store_constants_as_bytes(root)
@@ -48,6 +55,7 @@ class ToLlvm(Pass):
             "convert-to-llvm",
             "reconcile-unrealized-casts",
         )
+        apply_rules(root, masked_stores.RULES)
         require_llvm_dialect(root)
 
 
@@ -71,21 +79,39 @@ def needs_c_wrapper(type: ir.FunctionType) -> bool:
 def _follow_c_abi(function: ir.Operation) -> None:
     type = function.attributes["function_type"].value
     is_defined = len(function.regions[0].blocks) > 0
-    if is_defined and function.attributes["sym_name"].value in _C_LIBRARY:
-        raise op_error(function, "has the name of a C library function that compiled code calls")
-    if is_defined and not is_public(function):
+    name = function.attributes["sym_name"].value
+    if is_defined and name in C_LIBRARY:
+        raise op_error(function, "has a name that compiled code needs for the C library's function")
+    if UNUSABLE_SYMBOL.fullmatch(name):
+        raise op_error(function, "has a name that cannot be a symbol in an object file")
+    if is_defined:  # Or LLVM would take a function named `abs` to be the C library's.
+        function.attributes["passthrough"] = ir.ArrayAttr.get([ir.StringAttr.get("nobuiltin")])
+    is_wrapped = is_defined and is_public(function) and needs_c_wrapper(type)
+    if is_wrapped:
+        function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
+    # Front ends name their function `main`, which would clash with that of a C caller.
+    if (is_defined and not is_public(function)) or (is_wrapped and name == "main"):
         function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
         return
-    if is_defined and needs_c_wrapper(type):
-        function.attributes["llvm.emit_c_interface"] = ir.UnitAttr.get()
+        # Inlined into its wrapper, the function would be compiled twice.
+        function.attributes["no_inline"] = ir.UnitAttr.get()
     # C compilers expect the caller to extend small integers, and fp8 travels as one.
     for position, input in enumerate(() if is_defined else type.inputs):
         if isinstance(input, ir.IntegerType) and input.width in (8, 16):
-            mark_parameter(function, "arg", position, "llvm.signext", ir.UnitAttr.get())
+            extension = "llvm.zeroext" if input.is_unsigned else "llvm.signext"
+            mark_parameter(function, "arg", position, extension, ir.UnitAttr.get())
         elif input == integer(1) or (isinstance(input, ir.FloatType) and input.width == 8):
             mark_parameter(function, "arg", position, "llvm.zeroext", ir.UnitAttr.get())
     if list(type.results) == [integer(1)]:
         mark_parameter(function, "res", 0, "llvm.zeroext", ir.UnitAttr.get())
+
+
+def _locate_message(check: ir.Operation) -> None:
+    """The message is all that is left of an assertion at run time."""
+    message = check.attributes["msg"].value
+    if Diagnostic.from_headline(message).message == message:
+        located = diagnostic("error", check.location, message)
+        check.attributes["msg"] = ir.StringAttr.get(located.headline)
 
 
 def _check_allocation(op: ir.Operation) -> None:

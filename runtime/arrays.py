@@ -34,12 +34,28 @@ def _from_torch(torch: Any, tensor: Any, what: str) -> Array:
         raise ArgumentError(
             f"{what} must be a dense CPU tensor, not a {tensor.layout} one on {tensor.device}"
         )
-    tensor = tensor.detach().resolve_neg()
+    tensor = tensor.detach().resolve_neg().resolve_conj()
     try:
-        dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        dtype = np.dtype(_dtype_name(tensor.dtype))
         return tensor.view(getattr(torch, f"int{dtype.itemsize * 8}")).numpy().view(dtype)
     except (TypeError, AttributeError):
         raise ArgumentError(f"{what} is of {tensor.dtype}, which is not supported") from None
+
+
+def _dtype_name(torch_dtype: Any) -> str:
+    return str(torch_dtype).removeprefix("torch.")
+
+
+def named_format(given: Any) -> Number:
+    """The format that a `FloatFormat`, or a dtype of NumPy or torch, stands for."""
+    torch = sys.modules.get("torch")
+    is_torch = torch is not None and isinstance(given, torch.dtype)
+    return number_format(_dtype_name(given) if is_torch else given)
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`dtype` in this machine's byte order. Some dtypes have none, and refuse to be asked."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def row_major(array: Array) -> Array:
@@ -47,7 +63,7 @@ def row_major(array: Array) -> Array:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
-    return allocating(array.astype, array.dtype.newbyteorder("="), "C")
+    return allocating(array.astype, native(array.dtype), "C")
 
 
 def allocating(make: Callable[[Any, Any], Array], first: Any, second: Any) -> Array:
@@ -76,10 +92,13 @@ def wrong_dtype(what: str, given: np.dtype[Any], wanted: np.dtype[Any]) -> Argum
 
 def source_format(dtype: np.dtype[Any], source: Any, what: str) -> Number:
     """The format of an array's elements: its dtype's, or `source` if it holds that one's codes."""
-    dtype = dtype.newbyteorder("=")
+    dtype = native(dtype)
     if source is None:
+        if dtype.kind not in "iub" and dtype not in BY_DTYPE:
+            hint = "; .view() it as its ml_dtypes dtype" if dtype.type is np.void else ""
+            raise ArgumentError(f"{what} must hold real numbers, not {dtype}{hint}")
         return number_format(np.uint8 if dtype == np.bool_ else dtype)
-    format = number_format(source)
+    format = named_format(source)
     if dtype != format.array_dtype and dtype != getattr(format, "code_dtype", object):
         raise wrong_dtype(f"{what}, whose source is {format},", dtype, format.array_dtype)
     return format
@@ -100,9 +119,24 @@ def as_argument(value: Any, parameter: Parameter, what: str) -> Array:
             )
         if any(size not in (None, given) for size, given in zip(parameter.shape, array.shape)):
             raise ArgumentError(f"{what} must fit {parameter.text}, but its shape is {array.shape}")
-    if parameter.written and (not array.flags.writeable or isinstance(value, list | tuple)):
-        raise ArgumentError(f"{what} ({parameter.text}) is written in place, but is read-only")
+    if parameter.written:
+        require_writable(array, value, f"{what} ({parameter.text})")
     return array
+
+
+def require_writable(array: Array, value: Any, what: str) -> None:
+    """`array` is `as_array(value)`, and what is written to it must reach `value`."""
+    if array is not value and array.base is None:
+        name = type(value).__name__
+        raise ArgumentError(f"{what} is written in place, so it must be an array, not {name}")
+    if not array.flags.writeable:
+        raise ArgumentError(f"{what} is written in place, but is read-only")
+    if 0 in array.strides and array.size and _repeats_elements(array):
+        raise ArgumentError(f"{what} is written in place, but is broadcast")
+
+
+def _repeats_elements(array: Array) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(array.shape, array.strides))
 
 
 def _same_elements(dtype: np.dtype[Any], parameter: Parameter) -> bool:
@@ -110,7 +144,7 @@ def _same_elements(dtype: np.dtype[Any], parameter: Parameter) -> bool:
     wanted = parameter.dtype
     if parameter.format is None and dtype.kind in "iu" and wanted.kind in "iu":
         return dtype.itemsize == wanted.itemsize
-    return dtype.newbyteorder("=") == wanted
+    return native(dtype) == wanted
 
 
 def _from_number(number: float, parameter: Parameter, what: str) -> Array:
@@ -118,7 +152,7 @@ def _from_number(number: float, parameter: Parameter, what: str) -> Array:
     try:
         if format is not None:
             return reference.encode(format, float(number)).view(parameter.dtype)
-        if not isinstance(number, float):
+        if isinstance(number, int) and (parameter.dtype.kind != "b" or number in (0, 1)):
             return np.array(number, parameter.dtype)
     except OverflowError:
         pass
@@ -142,16 +176,21 @@ def laid_out(array: Array, parameter: Parameter) -> Array:
 
 def _strided_copy(array: Array, parameter: Parameter) -> Array:
     assert parameter.strides is not None
-    strides = list(parameter.strides)
+    strides: list[Any] = list(parameter.strides)
     known = [(size - 1) * abs(stride) for size, stride in zip(array.shape, strides) if stride]
     extent = 1 + sum(max(reach, 0) for reach in known)
     for axis in reversed(range(array.ndim)):
         if strides[axis] is None:
             strides[axis], extent = extent, extent * max(array.shape[axis], 1)
-    if any(stride is not None and stride < 0 for stride in strides):
+    if any(stride < 0 for stride in strides):
         raise ArgumentError(f"{parameter.text} has a negative stride, which is not supported")
+    reach = 1
+    for stride, size in sorted(zip(strides, array.shape)):
+        if size > 1 and array.size and stride < reach:
+            raise ArgumentError(f"sizes {array.shape} do not fit the strides of {parameter.text}")
+        reach += stride * (size - 1)
     memory = allocating(np.zeros, extent, parameter.dtype)
-    in_bytes = [(stride or 0) * memory.itemsize for stride in strides]
+    in_bytes = [stride * memory.itemsize for stride in strides]
     copy: Array = np.ndarray(array.shape, parameter.dtype, memory.view(np.uint8), 0, in_bytes)
     copy[...] = array
     return copy

@@ -6,14 +6,18 @@ the caller now owns (or 0), the data pointer, the offset, the sizes and the stri
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 
 from mlir import ir
 from mlir.dialects import func, llvm
 
-from narrowfloat.dialect.traversal import block_ops
+from narrowfloat.dialect.traversal import block_ops, nested_ops
 from narrowfloat.dialect.types import dtype_of, with_element
+from narrowfloat.lowering.access import is_row_major
 from narrowfloat.lowering.values import Val, constant, emit, integer
 from narrowfloat.lowering.vectors import vector_of
+from narrowfloat.passes.to_llvm import C_LIBRARY, UNUSABLE_SYMBOL
 from narrowfloat.runtime.jit import KEEP, entry_symbol
 
 # NumPy's stable ABI: these fields follow the object's header, in words.
@@ -27,6 +31,10 @@ def add_entries(module: ir.Operation, names: Sequence[str]) -> None:
         if op.name == "func.func":
             functions[op.attributes["sym_name"].value] = op
             op.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    for name, op in functions.items():
+        is_taken = name in C_LIBRARY or name == KEEP or name.startswith("narrow.entry.")
+        if len(op.regions[0].blocks) and (is_taken or UNUSABLE_SYMBOL.fullmatch(name)):
+            _rename(op, f"narrow.renamed.{name.encode().hex()}", module)
     pointer = llvm.PointerType.get()
     with ir.InsertionPoint(body), module.location:
         func.FuncOp(KEEP, ([pointer], [pointer]), visibility="private")
@@ -34,13 +42,21 @@ def add_entries(module: ir.Operation, names: Sequence[str]) -> None:
             with functions[name].location:
                 entry = func.FuncOp(entry_symbol(number), ([pointer], []))
                 with ir.InsertionPoint(entry.add_entry_block()):
-                    _call(
-                        name, functions[name].attributes["function_type"].value, entry.arguments[0]
-                    )
+                    _call(functions[name], entry.arguments[0])
                     func.ReturnOp([])
 
 
-def _call(name: str, type: ir.FunctionType, arrays: ir.Value) -> None:
+def _rename(function: ir.Operation, name: str, module: ir.Operation) -> None:
+    old, new = (ir.FlatSymbolRefAttr.get(each) for each in (function.opview.name.value, name))
+    for op in nested_ops(module, {"func.call", "func.constant"}):
+        attribute = "callee" if op.name == "func.call" else "value"
+        if op.attributes[attribute] == old:
+            op.attributes[attribute] = new
+    function.attributes["sym_name"] = ir.StringAttr.get(name)
+
+
+def _call(function: ir.Operation, arrays: ir.Value) -> None:
+    name, type = (function.attributes[each].value for each in ("sym_name", "function_type"))
     objects = [
         _load(arrays, position, arrays.type)
         for position in range(len(type.inputs) + len(type.results))
@@ -83,8 +99,12 @@ def _argument(array: ir.Value, type: ir.Type) -> ir.Value:
     if not ir.ShapedType.is_dynamic_size(offset):
         data = Val(_address(data, -offset, _stored_integer(type)))
     fields = [data, data, constant(word, max(offset, 0))]
-    fields += [_load(sizes, axis, word) for axis in range(type.rank)]
-    fields += [_load(strides, axis, word) // item_bytes for axis in range(type.rank)]
+    extents = [_load(sizes, axis, word) for axis in range(type.rank)]
+    fields += extents
+    if is_row_major(type):  # NumPy leaves the stride of an axis of one element arbitrary.
+        fields += [reduce(mul, extents[axis + 1 :], constant(word, 1)) for axis in range(type.rank)]
+    else:
+        fields += [_load(strides, axis, word) // item_bytes for axis in range(type.rank)]
     struct, paths = _descriptor(type)
     descriptor = llvm.mlir_poison(struct)
     for path, field in zip(paths, fields):

@@ -9,13 +9,17 @@ from narrowfloat.runtime.signature import Parameter, Signature
 
 _C_FLOATS = {bf16: "__bf16", f16: "_Float16", f32: "float", f64: "double"}
 _VECTOR_BYTES = 16
-# Words that C or C++ keeps for itself, or that the header's own includes define.
+# What C, C++, their compilers, the header's includes or the header itself may have taken.
 _RESERVED = re.compile(
     r"main|auto|bool|break|case|catch|char|class|const|constexpr|continue|default|delete|do|double|"
     r"else|enum|explicit|export|extern|false|float|for|friend|goto|if|inline|int|long|mutable|new|"
     r"namespace|nullptr|operator|private|protected|public|register|restrict|return|short|signed|"
     r"sizeof|static|struct|switch|template|this|throw|true|try|typedef|typename|typeof|union|using|"
-    r"unsigned|virtual|void|volatile|while|asm|and|or|not|xor|alignas|alignof|decltype|\w+_t"
+    r"unsigned|virtual|void|volatile|while|asm|alignas|alignof|decltype|concept|requires|noexcept|"
+    r"(and|or|not|xor)(_eq)?|bitand|bitor|compl|consteval|constinit|co_(await|return|yield)|typeid|"
+    r"(const|dynamic|reinterpret|static)_cast|static_assert|thread_local|typeof_unqual|std|linux|"
+    r"unix|NULL|\w+_t|[A-Z0-9_]+_(MIN|MAX|WIDTH|C)|_|_[_A-Z]\w*|\d\w*|"
+    r"narrow_(memref_\w+|[a-z]+\d*x\d+(_DEFINED)?)"
 )
 
 _OPENING = """\
@@ -56,10 +60,8 @@ def _declaration(signature: Signature, types: dict[str, str], taken: set[str]) -
         symbol = f"_mlir_ciface_{symbol}"
         if len(results) > 1:
             fields = " ".join(f"{type} result{number};" for number, type in enumerate(results))
-            prefix, results = (
-                f"typedef struct {{ {fields} }} {name}_results;\n",
-                [f"{name}_results"],
-            )
+            results = [_unused(f"{name}_results", taken)]
+            prefix = f"typedef struct {{ {fields} }} {results[0]};\n"
         if prefix or (results and signature.results[0].is_buffer):
             arguments, results = [f"{results[0]} *", *arguments], []
     label = "" if symbol == name else f' __asm__("{_escaped(symbol)}")'
@@ -70,12 +72,15 @@ def _declaration(signature: Signature, types: dict[str, str], taken: set[str]) -
 def _identifier(symbol: str, taken: set[str]) -> str:
     """The symbol itself if C allows it, and else a name of its own, bound by an asm label."""
     name = re.sub(r"\W", "_", symbol, flags=re.ASCII)
-    if not name or name[0].isdigit() or _RESERVED.fullmatch(name):
+    if not name or _RESERVED.fullmatch(name):
         name = f"narrow_{name}_"
-    if name != symbol:
-        while name in taken:
-            name += "_"
-        taken.add(name)
+    return name if name == symbol else _unused(name, taken)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
     return name
 
 

@@ -8,7 +8,7 @@ from mlir import ir
 
 from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.formats import FloatFormat
-from narrowfloat.dialect.traversal import block_ops, is_public
+from narrowfloat.dialect.traversal import block_ops, is_public, users
 from narrowfloat.dialect.types import dtype_of, format_of
 from narrowfloat.lowering.access import is_row_major, strides_of
 
@@ -54,6 +54,8 @@ def read_signatures(module: ir.Module) -> dict[str, Signature | ArgumentError]:
             name = op.attributes["sym_name"].value
             arguments = op.regions[0].blocks[0].arguments
             try:
+                if any(user.name == "memref.dealloc" for each in arguments for user in users(each)):
+                    raise ArgumentError("it frees an argument, which belongs to NumPy")
                 found[name] = Signature(
                     name,
                     tuple(_parameter(value.type, _may_be_written(value)) for value in arguments),
