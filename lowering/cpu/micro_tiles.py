@@ -158,7 +158,8 @@ def _add_lanes(vectors: list[Val]) -> Val:
     count = 1 << (len(vectors) - 1).bit_length()
     vectors = vectors + [vectors[0].like(0)] * (count - len(vectors))
     while len(vectors) > 1 and vectors[0].lanes > count // len(vectors):
-        vectors = [_add_neighbours(*pair, 2 * pair[0].lanes) for pair in zip(*[iter(vectors)] * 2)]
+        pairs = zip(vectors[::2], vectors[1::2])
+        vectors = [_add_neighbours(first, second, 2 * first.lanes) for first, second in pairs]
     sums = concatenate(vectors)
     while sums.lanes > count:
         sums = _add_neighbours(sums, sums, sums.lanes)

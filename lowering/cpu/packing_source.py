@@ -110,7 +110,7 @@ class Source:
         return integer(self.buffer.width)
 
     def _load_masked(self, start: Val, count: Val, length: int) -> Val:
-        ones = constant(integer(length), -1) >> (length - count).resize(length)
+        ones = constant(integer(length), -1) >> (count.like(length) - count).resize(length)
         mask = reinterpret(splat(select(count.eq(0), 0, ones), 1), integer(1))
         type = vector_of(length, self.buffer.element)
         zeros = constant(vector_of(length, self._code), 0).bitcast(self.buffer.element)

@@ -21,6 +21,8 @@ LARGE = [
     (1, 70, 17000),
     (5, 4200, 40),
     (3, 70, 4200),
+    (30, 70, 2500),
+    (110, 20, 2100),
     (2200, 1, 70),
     (2200, 40, 1300),
     (50, 1100, 130),
@@ -95,6 +97,7 @@ STATIC = [
     ("mk,nk->mn", ("f4E2M1FN", "f6E2M3FN", "f32"), {"m": 2, "n": 9, "k": 70}),
     ("mk,kn->mn", (E4M3, E4M3, "f32"), {"m": 9, "n": 9, "k": 0}),
     ("mk,kn->mn", (E4M3, E4M3, "f32"), {"m": 0, "n": 9, "k": 9}),
+    ("mk,kn->mn", ("bf16", "f8E4M3FN", "bf16"), {"m": 5, "n": 97, "k": 5}),
     ("bmk,bkn->bmn", ("bf16", E4M3, "f32"), {"b": 3, "m": 13, "n": 65, "k": 17}),
     ("km,k->m", (E4M3, "bf16", "f32"), {"m": 100, "k": 31}),
     ("k,k->", ("bf16", "bf16", "f32"), {"k": 300}),
@@ -150,6 +153,60 @@ def test_block_scales_and_bias(target, transposed):
             b, sb = b.T, sb.T
         expected = (wide_a @ wide_b + bias).astype(BUILTIN["bf16"].dtype)
         np.testing.assert_array_equal(program.run("f", a, b, sa, sb, bias), expected)
+
+
+@every_target
+def test_fused_tail_sees_each_position_once(target):
+    matrix = "tensor<?x?xbf16>"
+    source = f"""
+    #same = affine_map<(m, n) -> (m, n)>
+    func.func @f(%a: {matrix}, %b: {matrix}, %c: tensor<?x?xf32>) -> tensor<?x?xf32> {{
+      %sums = linalg.matmul ins(%a, %b : {matrix}, {matrix}) outs(%c : tensor<?x?xf32>)
+          -> tensor<?x?xf32>
+      %d = linalg.generic {{indexing_maps = [#same, #same], iterator_types = ["parallel", "parallel"]}}
+          ins(%sums : tensor<?x?xf32>) outs(%c : tensor<?x?xf32>) {{
+      ^bb0(%sum: f32, %unused: f32):
+        %row = linalg.index 0 : index
+        %column = linalg.index 1 : index
+        %distance = arith.subi %row, %column : index
+        %integer = arith.index_cast %distance : index to i32
+        %floor = arith.sitofp %integer : i32 to f32
+        %result = arith.maximumf %sum, %floor : f32
+        linalg.yield %result : f32
+      }} -> tensor<?x?xf32>
+      return %d : tensor<?x?xf32>
+    }}"""
+    program, product = (
+        nf.compile(source, target=target),
+        Product("mk,kn->mn", ("bf16", "bf16", "f32")),
+    )
+    for sizes in [*shapes(40), {"m": 140, "n": 37, "k": 1300}]:
+        a, b, c = product.operands(**sizes)
+        sums = a.astype(np.float32) @ b.astype(np.float32) + c
+        expected = np.maximum(sums, np.subtract(*np.indices(c.shape)))
+        np.testing.assert_array_equal(program.run("f", a, b, c), expected)
+
+
+@pytest.mark.parametrize(
+    "format",
+    [nf.FloatFormat("e3m3", 3, 3, 3, "fn"), nf.FloatFormat("tiny", 4, 3, 130, "finite")],
+    ids=str,
+)
+def test_users_format_keeps_its_least_values(format):
+    """Those of `tiny` are subnormal in bf16, where `vdpbf16ps` would lose them."""
+    large = np.full((3, 5), 2.0**100).astype(BUILTIN["bf16"].dtype)
+    result = nf.matmul(large, np.ones((5, 40), np.uint8), source_b=format)
+    np.testing.assert_array_equal(result, 5 * 2.0**100 * format.smallest_subnormal)
+
+
+def test_says_what_it_chose_and_what_is_slow():
+    sizes = ("m", 1), ("n", 64), ("k", 64)
+    plain, strided = (
+        Product(static=sizes, strided=each).compile("znver4") for each in (False, True)
+    )
+    assert any("vdpbf16ps, dot products" in note.message for note in plain.explanation)
+    assert not plain.remarks
+    assert "an element at a time" in strided.remarks[0].message
 
 
 @pytest.mark.parametrize("target", ["aarch64", "x86-64", "skylake-avx512", "znver4"])

@@ -6,7 +6,7 @@
 // CHECK: %[[SCRATCH:.*]] = memref.alloc
 // DOT: "narrow.convert"{{.*}} -> vector<64xbf16>
 // DOT: llvm.x86.avx512bf16.dpbf16ps.512
-// FMA: "narrow.convert"{{.*}} -> vector<16xf32>
+// FMA: "narrow.convert"{{.*}} -> vector<32xf32>
 // FMA: math.fma {{.*}} : vector<8xf32>
 // SSE: arith.mulf {{.*}} : vector<4xf32>
 // CHECK: memref.dealloc %[[SCRATCH]]
