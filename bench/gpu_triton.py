@@ -1,4 +1,4 @@
-"""Triton's GEMM for gfx942, with the settings that give its lowest counts."""
+"""Triton's GEMM for gfx942, with the settings that give its lowest counts on even shapes."""
 
 import triton
 import triton.language as tl

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from mlir.dialects import amdgpu
 
-from narrowfloat.lowering.amdgpu.launch import Workgroup
+from narrowfloat.lowering.amdgpu.launch import ACCESS_BYTES, Workgroup
 from narrowfloat.lowering.amdgpu.products import Products, Row
 from narrowfloat.lowering.amdgpu.tiles import Plan
 from narrowfloat.lowering.control import carrying_loop
@@ -56,7 +56,9 @@ class _Schedule:
         size = max(1, STEP_CYCLES // row_cycles)
         # Block scales would have to stay in registers beside the late fragments.
         late = 0 if plan.scale_axes else min(3 * size, 3 * len(rows) // 8)
-        early, last = len(rows) - late, len(rows) - late // 3
+        # Nor is there room for two tiles' worth of the widest fragments.
+        latest = late // 3 if plan.fragment_bytes == ACCESS_BYTES else 0
+        early, last = len(rows) - late, len(rows) - latest
         steps = [rows[start : min(start + size, early)] for start in range(0, early, size)]
         return cls(steps, rows[early:last], rows[last:])
 

@@ -84,7 +84,7 @@ INSTRUCTIONS = {
         _F32,
     ),
 }
-"""Each chip's instructions, the fastest first."""
+"""Each chip's instructions: narrower types first, and the fastest of a type first."""
 
 
 def instructions_for(lhs: FloatFormat, rhs: FloatFormat, target: GpuTarget) -> list[Mfma]:
@@ -96,5 +96,6 @@ def instructions_for(lhs: FloatFormat, rhs: FloatFormat, target: GpuTarget) -> l
             f"multiplies {format}, whose values do not all fit in f32, "
             f"the widest type that {target.chip}'s matrix kernels take"
         )
-    best = min(usable, key=lambda each: (each.lhs != lhs) + (each.rhs != rhs) + 3 * each.lhs.width)
+    narrowest = (each for each in usable if each.element_bytes == usable[0].element_bytes)
+    best = min(narrowest, key=lambda each: (each.lhs != lhs) + (each.rhs != rhs))
     return [each for each in usable if (each.lhs, each.rhs) == (best.lhs, best.rhs)]

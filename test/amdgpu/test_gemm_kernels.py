@@ -220,6 +220,36 @@ def test_block_scales_bias_and_a_narrow_result(tile):
     assert program.mlir.count("gpu.launch_func") == 1
 
 
+def test_a_tail_with_no_vector_form():
+    a, b, c = f"memref<20x70x{E4}>", f"memref<35x70x{E4}>", "memref<20x35xf32>"
+    maps = ", ".join(f"affine_map<(m, n, k) -> ({each})>" for each in ("m, k", "n, k", "m, n"))
+    text = f"""
+    func.func @f(%a: {a}, %b: {b}, %c: {c}) {{
+      linalg.generic {{indexing_maps = [{maps}],
+                       iterator_types = ["parallel", "parallel", "reduction"]}}
+          ins(%a, %b : {a}, {b}) outs(%c : {c}) {{
+      ^bb0(%x: {E4}, %y: {E4}, %old: f32):
+        %sum = "narrow.product_sum"(%x, %y) : ({E4}, {E4}) -> f32
+        %grows = arith.cmpf ogt, %sum, %old : f32
+        %new = scf.if %grows -> f32 {{
+          %both = arith.addf %sum, %old : f32
+          scf.yield %both : f32
+        }} else {{
+          scf.yield %old : f32
+        }}
+        linalg.yield %new : f32
+      }}
+      return
+    }}"""
+    gemm, program = Gemm(20, 35, 70), nf.compile(text, target="gfx942")
+    a, b, c = gemm.operands()
+    both = gemm.expected(a, b, c)
+    expected = np.where(both - c > c, both, c)
+    program.simulate("f", a, b, c)
+    np.testing.assert_array_equal(c, expected)
+    assert "'scf.if' has no vector form" in program.remarks[0].message
+
+
 @pytest.mark.parametrize(
     ("tile", "reason"),
     [
