@@ -69,6 +69,10 @@ class FloatFormat:
     def __str__(self) -> str:
         return self.name
 
+    def __hash__(self) -> int:
+        # Every `nf.cast` hashes its format, and a string remembers its hash.
+        return hash(self.name)
+
     @property
     def width(self) -> int:
         return 1 + self.exponent_bits + self.mantissa_bits

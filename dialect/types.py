@@ -15,6 +15,7 @@ from narrowfloat.dialect.formats import BUILTIN, FloatFormat
 _CUSTOM_TYPE = re.compile(
     r'!narrow\.float<"(.*)", (-?\d+)(?: : \w+)?, (-?\d+)(?: : \w+)?, (-?\d+)(?: : \w+)?, "(.*)">'
 )
+_FLOAT_CLASSES: dict[type, FloatFormat | None] = {}
 
 
 def mlir_type(format: FloatFormat) -> ir.Type:
@@ -53,13 +54,21 @@ def with_element(type: ir.Type, element: ir.Type) -> ir.Type:
 
 def format_of(type: ir.Type) -> FloatFormat | None:
     """The float format of `type`'s elements, if they have one."""
-    return _format_named(str(element_type(type)))
+    element = element_type(type)
+    if isinstance(element, ir.IntegerType | ir.IndexType):
+        return None
+    if not isinstance(element, ir.FloatType):
+        return _format_named(str(element))
+    # Printing a type is slow, and the bindings have a class for each float type.
+    if element.__class__ not in _FLOAT_CLASSES:
+        _FLOAT_CLASSES[element.__class__] = BUILTIN.get(str(element))
+    return _FLOAT_CLASSES[element.__class__]
 
 
 @lru_cache(maxsize=256)
 def _format_named(text: str) -> FloatFormat | None:
     if not text.startswith("!narrow.float"):
-        return BUILTIN.get(text)
+        return None
     if not (match := _CUSTOM_TYPE.fullmatch(text)):
         raise ArgumentError(f"{text} is not a name, three integers and the specials")
     name = re.sub(rb"\\([0-9A-F]{2}|\\)", _unescape, match[1].encode()).decode(errors="replace")

@@ -48,10 +48,10 @@ class KernelPass(TargetPass):
 
 
 def _needs_preparing(op: ir.Operation) -> bool:
-    if op.name == "linalg.generic":
-        return len(op.results) > 0
-    is_named = op.name.startswith("linalg.") and op.name not in ("linalg.yield", "linalg.index")
-    return is_named or op.name in ("narrow.scaled_matmul", "vector.contract")
+    if any(isinstance(result.type, ir.RankedTensorType) for result in op.results):
+        return True
+    is_general = op.name in ("linalg.generic", "linalg.yield", "linalg.index")
+    return (op.name.startswith("linalg.") and not is_general) or op.name == "vector.contract"
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from narrowfloat.dialect.errors import Diagnostic
 from narrowfloat.dialect.traversal import is_public, nested_ops
 from narrowfloat.lowering import sub_byte
 from narrowfloat.lowering.control import require
-from narrowfloat.lowering.cpu import storage
-from narrowfloat.lowering.cpu import masked_stores
+from narrowfloat.lowering.cpu import masked_stores, storage
 from narrowfloat.lowering.generic import mixed_values
 from narrowfloat.lowering.rewriting import apply_rules, before, mark_parameter
 from narrowfloat.lowering.values import Val, constant, index, integer

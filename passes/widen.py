@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from narrowfloat.dialect.formats import FloatFormat, f32, f64
+from narrowfloat.dialect.formats import FloatFormat, f16, f32, f64
 from narrowfloat.dialect.ops import ARITH_CASTS, build_convert, conversion_of
 from narrowfloat.dialect.traversal import nested_ops
-from narrowfloat.dialect.types import format_of, with_element
+from narrowfloat.dialect.types import format_of, mlir_type, with_element
 from narrowfloat.lowering.decompose import cast_float
 from narrowfloat.lowering.rewriting import apply_rules, rebuild
 from narrowfloat.lowering.values import Val, select
@@ -58,14 +58,16 @@ def _widen(op: ir.Operation) -> Sequence[ir.Value] | None:
         total = _fma_rounded_to_odd(*(cast_float(operand, f64) for operand in op.operands))
         return [cast_float(total, format_of(op.result.type))]
     # f32 has over twice the precision of these types, so rounding + - * / and sqrt again is exact.
-    operands = [cast_float(each, f32) if _narrow_format(each) else each for each in op.operands]
+    # Other functions of f16 would be rounded twice for a few inputs.
+    wide = f64 if op.name.startswith("math.") and format_of(op.operands[0].type) == f16 else f32
+    operands = [cast_float(each, wide) if _narrow_format(each) else each for each in op.operands]
     formats = list(map(_narrow_format, op.results))
     types = [
-        with_element(result.type, ir.F32Type.get()) if format else result.type
+        with_element(result.type, mlir_type(wide)) if format else result.type
         for result, format in zip(op.results, formats)
     ]
     results = rebuild(op, operands, types)
-    return [cast_float(wide, format) if format else wide for wide, format in zip(results, formats)]
+    return [cast_float(each, format) if format else each for each, format in zip(results, formats)]
 
 
 def _fma_rounded_to_odd(a: Val, b: Val, c: Val) -> Val:

@@ -1,57 +1,35 @@
 """Casts from 8-bit formats as table look-ups in registers, on x86."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
-from mlir.dialects import llvm
 from numpy.typing import NDArray
 
 from narrowfloat.dialect import reference
 from narrowfloat.dialect.conversion import Conversion
 from narrowfloat.dialect.formats import FloatFormat, bf16
-from narrowfloat.lowering.values import Val, constant_vector, integer, select
+from narrowfloat.lowering.cpu.permutes import look_up_16, permute_pair, table
+from narrowfloat.lowering.values import Val, integer, select
 from narrowfloat.lowering.vectors import reinterpret, shuffle
 
-_BYTE_SHUFFLES = {
-    16: "llvm.x86.ssse3.pshuf.b.128",
-    32: "llvm.x86.avx2.pshuf.b",
-    64: "llvm.x86.avx512.pshuf.b.512",
-}
 
-
-def _intrinsic(name: str, *operands: Val) -> Val:
-    return Val(llvm.CallIntrinsicOp(operands[0].type, name, list(operands), [], []).result)
-
-
-def _bytes(values: Sequence[int] | NDArray[Any]) -> Val:
-    return constant_vector(integer(8), np.asarray(values).tolist())
-
-
-def look_up_16(table: Sequence[int], positions: Val) -> Val:
-    """For each byte of one register, its entry in `table`; 0 where its top bit is set."""
-    entries = np.tile(np.pad(table, (0, 16 - len(table))), positions.lanes // 16)
-    return _intrinsic(_BYTE_SHUFFLES[positions.lanes], _bytes(entries), positions)
-
-
-def _look_up_128(table: NDArray[Any], codes: Val) -> Val:
+def _look_up_128(entries: NDArray[Any], codes: Val) -> Val:
     """Ignores the top bit of each of 64 bytes."""
-    low, high = _bytes(table[:64]), _bytes(table[64:128])
-    return _intrinsic("llvm.x86.avx512.vpermi2var.qi.512", low, codes, high)
+    return permute_pair(table(8, entries[:64]), table(8, entries[64:128]), codes)
 
 
-def _look_up_256(table: NDArray[Any], codes: Val) -> Val:
-    """Negative codes mostly repeat the positive ones, perhaps with a sign, which saves a permute."""
-    if not table.any():
+def _look_up_256(entries: NDArray[Any], codes: Val) -> Val:
+    """Negative codes mostly repeat the positive ones, but for a sign, which saves a permute."""
+    if not entries.any():
         return codes.like(0)
-    found = _look_up_128(table, codes)
+    found = _look_up_128(entries, codes)
     for sign in (0, 0x80):
-        if (table[129:] == table[1:128] ^ sign).all():
+        if (entries[129:] == entries[1:128] ^ sign).all():
             found = found ^ (codes & sign) if sign else found
-            is_regular = table[128] == table[0] ^ sign
-            return found if is_regular else select(codes.eq(0x80), int(table[128]), found)
-    return select(codes < 0, _look_up_128(table[128:], codes), found)
+            is_regular = entries[128] == entries[0] ^ sign
+            return found if is_regular else select(codes.eq(0x80), int(entries[128]), found)
+    return select(codes < 0, _look_up_128(entries[128:], codes), found)
 
 
 @cache
@@ -75,7 +53,7 @@ def by_permutes(codes: Val, conversion: Conversion) -> Val:
     """Any deterministic cast of 64 codes, a byte of the result at a time. Needs AVX512-VBMI."""
     results = _results(conversion)
     tables = results.view(np.uint8).reshape(256, results.itemsize).T
-    planes = [_look_up_256(table, codes.bits()) for table in tables]
+    planes = [_look_up_256(plane, codes.bits()) for plane in tables]
     while len(planes) > 1:
         planes = list(map(_interleave, planes[::2], planes[1::2]))
     return planes[0]

@@ -47,7 +47,10 @@ def _from_bytes(conversion: Conversion, target: CpuTarget) -> Method | None:
 
 def _narrowing(conversion: Conversion, target: CpuTarget) -> Method | None:
     if conversion == Conversion(f32, bf16):
-        return Method("emulation in 16-bit lanes", lambda value, _: half_lanes.to_bf16(value))
+        return Method(
+            "emulation in 16-bit lanes",
+            lambda value, _: half_lanes.HalfLanes(target).to_bf16(value),
+        )
     result = conversion.result
     if (
         conversion.source in (f32, bf16)
@@ -57,6 +60,6 @@ def _narrowing(conversion: Conversion, target: CpuTarget) -> Method | None:
     ):
         return Method(
             "emulation in 16-bit lanes",
-            lambda value, _: half_lanes.to_byte(value, conversion, target),
+            lambda value, _: half_lanes.HalfLanes(target).to_byte(value, conversion),
         )
     return None

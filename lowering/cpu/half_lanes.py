@@ -1,37 +1,17 @@
 """Narrowing in 16-bit and 8-bit lanes, two to four times as many to a register as f32 gives."""
 
+from dataclasses import dataclass
+
 from narrowfloat.dialect.conversion import Conversion, Overflow
 from narrowfloat.dialect.formats import FloatFormat, bf16
-from narrowfloat.lowering.cpu.byte_tables import look_up_16
+from narrowfloat.lowering.cpu import permutes
 from narrowfloat.lowering.emulation import ceiling_code
 from narrowfloat.lowering.targets import CpuTarget
 from narrowfloat.lowering.values import Val, integer, select
-from narrowfloat.lowering.vectors import in_groups, reinterpret, shuffle
+from narrowfloat.lowering.vectors import concatenate, in_groups, part, reinterpret, shuffle
 
 _POINT = bf16.mantissa_bits
 _INFINITY = bf16.max_code + 1
-
-
-def _halves(value: Val) -> tuple[Val, Val]:
-    """The high and the low half of each element."""
-    parts = reinterpret(value.bits(), integer(value.width // 2))
-    return shuffle(parts, parts, range(1, parts.lanes, 2)), shuffle(
-        parts, parts, range(0, parts.lanes, 2)
-    )
-
-
-def _round_to_even(high: Val, low: Val) -> Val:
-    """`high`, with `low` as its fraction."""
-    is_over_half = (low | (high & 1)).compare("ugt", 1 << (low.width - 1))
-    return high - is_over_half.resize(high.width, signed=True)
-
-
-def to_bf16(value: Val) -> Val:
-    """From f32, to nearest even. The CPU's own instruction flushes subnormals."""
-    high, low = _halves(value)
-    is_nan = ((high & 0x7FFF) | low.umin(1)) > _INFINITY
-    assert bf16.nan_code is not None
-    return select(is_nan, (high & 0x8000) | bf16.nan_code, _round_to_even(high, low))
 
 
 def fits_half_lanes(format: FloatFormat) -> bool:
@@ -41,36 +21,78 @@ def fits_half_lanes(format: FloatFormat) -> bool:
     return format.width == 8 and has_nan and format.mantissa_bits <= _POINT - 2 and is_inside
 
 
-def to_byte(value: Val, conversion: Conversion, target: CpuTarget) -> Val:
-    """From f32 or bf16, to nearest even."""
-    format = conversion.result
-    assert isinstance(format, FloatFormat) and format.nan_code is not None
-    words = value.bits()
-    if value.width == 32:
-        high, low = _halves(value)
-        words = high | low.umin(1)
-    magnitude = words & 0x7FFF
+@dataclass(frozen=True)
+class HalfLanes:
+    """Both casts round to nearest even."""
 
-    # Clamping first makes underflow and overflow ordinary roundings. The lower bound, half the
-    # least subnormal, is a tie that goes to zero.
-    binades = format.mantissa_bits + 1
-    least = (bf16.bias + format.min_exponent - binades) << _POINT
-    is_default = conversion.overflow is Overflow.DEFAULT
-    ceiling = format.max_code + 1 if is_default else ceiling_code(conversion)
-    most = _as_bf16_bits(ceiling, format)
-    above_least = magnitude.umin(most).umax(least) - least
+    target: CpuTarget
 
-    # A code with eight bits of fraction: each binade below the normals shifts one place less.
-    places = (above_least >> _POINT).umin(binades)
-    significand = above_least - (places << _POINT) + (1 << _POINT)
-    code = _round_to_even(*_halves(_shift_left(significand, places, target)))
+    def to_bf16(self, value: Val) -> Val:
+        """From f32. The CPU's own instruction flushes subnormals."""
+        high, low = self._half(value, 1), self._half(value, 0)
+        is_nan = ((high & 0x7FFF) | self._is_nonzero(low)) > _INFINITY
+        rounds_up = (low | (high & 1)).compare("ugt", 0x8000)
+        assert bf16.nan_code is not None
+        return select(is_nan, (high & 0x8000) | bf16.nan_code, high + rounds_up.resize(16))
 
-    if conversion.overflow is Overflow.SATURATE:
-        code = select(magnitude >= _INFINITY, format.max_code + 1, code)
-    if conversion.overflow is Overflow.SATURATE_INF or format.has_infinity:
-        code = select(magnitude > _INFINITY, format.nan_code, code)
-    sign = _halves(words)[0] & 0x80
-    return code | (sign if format.has_negative_zero else sign & (code + 0x7F))
+    def to_byte(self, value: Val, conversion: Conversion) -> Val:
+        """From f32 or bf16."""
+        format = conversion.result
+        assert isinstance(format, FloatFormat) and format.nan_code is not None
+        words = self._half(value, 1) if value.width == 32 else value.bits()
+        sticky = self._is_nonzero(self._half(value, 0)) if value.width == 32 else 0
+        magnitude = (words | sticky) & 0x7FFF
+
+        # Clamping first makes underflow and overflow ordinary roundings. The lower bound, half
+        # the least subnormal, is a tie that goes to zero.
+        binades = format.mantissa_bits + 1
+        least = (bf16.bias + format.min_exponent - binades) << _POINT
+        is_default = conversion.overflow is Overflow.DEFAULT
+        ceiling = format.max_code + 1 if is_default else ceiling_code(conversion)
+        above_least = (magnitude.umax(least) - least).umin(_as_bf16_bits(ceiling, format) - least)
+
+        # No fraction is left after adding a half only at a tie, which then drops its odd bit.
+        fixed_point = self._code_plus_half(above_least, binades)
+        code = self._half(fixed_point, 1) & (self._is_nonzero(self._half(fixed_point, 0)) | 0xFE)
+
+        if conversion.overflow is Overflow.SATURATE:
+            code = select(magnitude >= _INFINITY, format.max_code + 1, code)
+        if conversion.overflow is Overflow.SATURATE_INF or format.has_infinity:
+            code = select(magnitude > _INFINITY, format.nan_code, code)
+        sign = self._half(words, 1) & 0x80
+        return code | (sign if format.has_negative_zero else sign & (code + 0x7F))
+
+    def _code_plus_half(self, above_least: Val, binades: int) -> Val:
+        """With eight bits of fraction. Each binade below the normals shifts one place less."""
+        places = (above_least >> _POINT).umin(binades)
+        if self.target.vector_bytes == 64:
+            addends = [((1 - n) << (_POINT + n)) + 0x80 for n in range(binades + 1)]
+            found = in_groups(32, lambda some: permutes.look_up_words(addends, some), places)
+            return (above_least << places) + found
+        significand = above_least - (places << _POINT) + (1 << _POINT)
+        if not self.target.is_x86:
+            return (significand << places) + 0x80
+        # Before AVX-512, words cannot be shifted by differing amounts.
+        return significand * in_groups(self.target.vector_bytes // 2, _power_of_two, places) + 0x80
+
+    def _half(self, value: Val, which: int) -> Val:
+        """The low (0) or the high (1) half of each element."""
+        halves = reinterpret(value.bits(), integer(value.width // 2))
+        lanes, needed = 512 // halves.width, "avx512vbmi" if halves.width == 8 else "avx512bw"
+        if value.lanes % lanes or needed not in self.target.features:
+            return shuffle(halves, halves, range(which, halves.lanes, 2))
+        positions = permutes.opaque(permutes.table(halves.width, range(which, 2 * lanes, 2)))
+        registers = [part(halves, start, lanes) for start in range(0, halves.lanes, lanes)]
+        pairs = zip(registers[::2], registers[1::2])
+        return concatenate([permutes.permute_pair(*pair, positions) for pair in pairs])
+
+    def _is_nonzero(self, value: Val) -> Val:
+        """1 or 0, in the same lanes."""
+        lanes = self.target.vector_bytes * 8 // value.width
+        if value.lanes % lanes or not self.target.is_x86:
+            return value.umin(1)
+        ones = permutes.opaque(permutes.table(value.width, [1] * lanes))
+        return in_groups(lanes, ones.umin, value)
 
 
 def _as_bf16_bits(code: int, format: FloatFormat) -> int:
@@ -80,13 +102,6 @@ def _as_bf16_bits(code: int, format: FloatFormat) -> int:
     return (code << (shortfall + _POINT - format.mantissa_bits)) + (exponent << _POINT)
 
 
-def _shift_left(words: Val, places: Val, target: CpuTarget) -> Val:
-    """Only AVX-512 shifts words by differing amounts; older CPUs multiply by a looked-up power."""
-    if target.vector_bytes == 64 or not target.is_x86:
-        return words << places
-
-    def powers(some: Val) -> Val:
-        positions = reinterpret(some | 0x8000, integer(8))
-        return reinterpret(look_up_16([1 << n for n in range(8)], positions), integer(16))
-
-    return words * in_groups(target.vector_bytes // 2, powers, places)
+def _power_of_two(exponents: Val) -> Val:
+    positions = reinterpret(exponents | 0x8000, integer(8))
+    return reinterpret(permutes.look_up_16([1 << n for n in range(8)], positions), integer(16))

@@ -7,9 +7,9 @@ from dataclasses import replace
 from mlir import ir
 
 from narrowfloat.dialect.diagnostics import remark
-from narrowfloat.dialect.types import element_type
 from narrowfloat.lowering.access import Lanes, Point
-from narrowfloat.lowering.control import carrying_loop, loop, when
+from narrowfloat.lowering.control import carrying_loop, loop
+from narrowfloat.lowering.cpu.sweep import is_memory_bound, sweep, sweep_aligned
 from narrowfloat.lowering.cpu.threads import parallel_tasks, worker_count
 from narrowfloat.lowering.nest import LoopNest, delinearize
 from narrowfloat.lowering.targets import CpuTarget
@@ -17,7 +17,6 @@ from narrowfloat.lowering.values import (
     Index,
     Val,
     ceil_div,
-    index,
     is_exactly,
     maximum,
     minimum,
@@ -52,9 +51,11 @@ def emit_loops(nest: LoopNest, target: CpuTarget, threads: int | None) -> None:
             with loop(start, stop) as position:
                 _reduce_across_lanes(nest, [*outer, position], lanes)
         elif reduces:
-            _sweep(start, stop, lanes, target, lambda at, some: _reduce(nest, [*outer, at], some))
+            sweep(start, stop, lanes, target, lambda at, some: _reduce(nest, [*outer, at], some))
+        elif _is_light(nest) and is_memory_bound(nest, lanes, target):
+            sweep_aligned(nest, outer, start, stop, lanes, target)
         else:
-            _sweep(start, stop, lanes, target, lambda at, some: nest.step([*outer, at], some))
+            sweep(start, stop, lanes, target, lambda at, some: nest.step([*outer, at], some))
 
     _share_rows(nest, target, 1 if nest.body.has_effects else threads, run)
 
@@ -104,11 +105,12 @@ def _lanes(nest: LoopNest, axis: int, target: CpuTarget) -> Lanes:
     size = nest.sizes[axis]
     if nest.body.obstacle or is_exactly(size, 1):
         return Lanes()
-    widths = [getattr(element_type(view.element), "width", 64) for view in nest.views]
-    width = target.vector_bytes * 8 // max(min(*widths, 32), 8)
+    types = [view.element for view in nest.views]
+    types += [result.type for op in nest.body.ops for result in op.results]
+    widths = [type.width for type in types if getattr(type, "width", 0) >= 8]
+    width = target.vector_bytes * 8 // min([*widths, 32])
     is_plain = all(view.is_contiguous(axis) or view.is_uniform(axis) for view in nest.views)
-    ops = nest.body.ops
-    if not is_plain or len(ops) > 12 or any(_expands(op) for op in ops):
+    if not is_plain or not _is_light(nest):
         width = target.vector_bytes // 4
     elif len(nest.sizes) > nest.parallel_count:
         width = target.vector_bytes  # Four registers of f32 sums hide the adder's latency.
@@ -117,27 +119,13 @@ def _lanes(nest: LoopNest, axis: int, target: CpuTarget) -> Lanes:
     return Lanes(width, axis)
 
 
+def _is_light(nest: LoopNest) -> bool:
+    return len(nest.body.ops) <= 12 and not any(map(_expands, nest.body.ops))
+
+
 def _expands(op: ir.Operation) -> bool:
     cheap = ("math.absf", "math.copysign", "math.sqrt", "math.fma")
     return op.name == "memref.load" or (op.name.startswith("math.") and op.name not in cheap)
-
-
-def _sweep(
-    start: Index, stop: Index, lanes: Lanes, target: CpuTarget, step: Callable[[Index, Lanes], None]
-) -> None:
-    """Whole vectors, then what is left: under a mask, or one by one where masks are slow."""
-    left = 0 if lanes.width is None else (stop - start) % lanes.width
-    if not (isinstance(start, int) and is_exactly(stop - left, start)):
-        with loop(start, stop - left, lanes.width or 1) as position:
-            step(position, lanes)
-    if is_exactly(left, 0):
-        return
-    if target.vector_bytes == 64:
-        with when(index(left) > 0):
-            step(stop - left, replace(lanes, active=left))
-    else:
-        with loop(stop - left, stop) as position:
-            step(position, Lanes())
 
 
 def _accumulate(

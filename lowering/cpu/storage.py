@@ -2,13 +2,13 @@
 
 import numpy as np
 from mlir import ir
-from mlir.dialects import memref
+from mlir.dialects import llvm, memref
 
 from narrowfloat.dialect.constants import constant_array
 from narrowfloat.dialect.traversal import defined_values, nested_ops
 from narrowfloat.dialect.types import element_type, with_element
 from narrowfloat.lowering.retyping import retype_global, retype_signature
-from narrowfloat.lowering.rewriting import apply_rules, before
+from narrowfloat.lowering.rewriting import apply_rules, attributes_of, before
 from narrowfloat.lowering.values import emit, index, integer
 
 _NEEDS_FLOATS = (
@@ -63,10 +63,18 @@ def move_halves_as_integers(root: ir.Operation) -> None:
         place = ir.InsertionPoint.at_block_begin if is_argument else ir.InsertionPoint.after
         with place(owner), value.location:
             bits = emit("arith.bitcast", _as_integers(value.type), value)
-        value.replace_all_uses_except(bits, bits.owner.operation)
+            pinned_bits = _pin(bits, value.type)
+        value.replace_all_uses_except(pinned_bits, bits.owner.operation)
     for op, position, type in uses:
         with before(op):
-            op.operands[position] = emit("arith.bitcast", type, op.operands[position])
+            op.operands[position] = emit("arith.bitcast", type, _pin(op.operands[position], type))
+
+
+def _pin(bits: ir.Value, type: ir.Type) -> ir.Value:
+    """Keeps a scalar's bitcast in its block: a bf16 passes between blocks as f32, and is rounded."""
+    if not isinstance(type, ir.BF16Type):
+        return bits
+    return llvm.InlineAsmOp(bits.type, [bits], "", "=r,0", has_side_effects=True).result
 
 
 def _boundary_values(op: ir.Operation) -> list[ir.Value]:
@@ -78,7 +86,7 @@ def store_constants_as_bytes(root: ir.Operation) -> None:
     """LLVM IR travels as text, where bytes are many times shorter and faster than numbers."""
     flattened = {}
     for op in nested_ops(root, {"memref.global"}):
-        value = op.attributes["initial_value"] if "initial_value" in op.attributes else None
+        value = attributes_of(op).get("initial_value")
         if value is None or isinstance(value, ir.UnitAttr) or getattr(value, "is_splat", False):
             continue
         with before(op):

@@ -81,7 +81,7 @@ def test_every_comparison(target, format):
 
 
 @on_host_and_gfx942
-@pytest.mark.parametrize("format", [*FP8, nf.bf16], ids=str)
+@pytest.mark.parametrize("format", [*FP8, nf.bf16, f16], ids=str)
 def test_unary_ops_and_signs(target, format):
     a, b = operand_pairs(format)
     ops = [*(f"{name} %a" for name in UNARY), "math.copysign %a, %b"]
@@ -105,7 +105,8 @@ def test_fma_rounds_once(target):
 
 @on_every_target
 def test_select_moves_bits(target):
-    source = """func.func @f(%c: tensor<?xi1>, %a: tensor<?xbf16>, %b: tensor<?xbf16>) -> tensor<?xbf16> {
+    source = """func.func @f(%c: tensor<?xi1>, %a: tensor<?xbf16>, %b: tensor<?xbf16>)
+        -> tensor<?xbf16> {
       %0 = arith.select %c, %a, %b : tensor<?xi1>, tensor<?xbf16>
       return %0 : tensor<?xbf16>
     }"""

@@ -80,7 +80,8 @@ func.func @store(%x: bf16, %to: memref<bf16>) {
   return
 }
 func.func @dot(%x: tensor<512xbf16>, %zero: tensor<bf16>) -> tensor<bf16> {
-  %0 = linalg.dot ins(%x, %x : tensor<512xbf16>, tensor<512xbf16>) outs(%zero : tensor<bf16>) -> tensor<bf16>
+  %0 = linalg.dot ins(%x, %x : tensor<512xbf16>, tensor<512xbf16>)
+    outs(%zero : tensor<bf16>) -> tensor<bf16>
   return %0 : tensor<bf16>
 }
 """

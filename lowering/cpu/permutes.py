@@ -1,0 +1,46 @@
+"""x86's permutes, as instructions that LLVM leaves as they are."""
+
+from collections.abc import Iterable
+
+from mlir.dialects import llvm
+
+from narrowfloat.lowering.values import Val, constant_vector, integer
+
+_BYTE_SHUFFLES = {
+    16: "llvm.x86.ssse3.pshuf.b.128",
+    32: "llvm.x86.avx2.pshuf.b",
+    64: "llvm.x86.avx512.pshuf.b.512",
+}
+_ELEMENTS = {8: "qi", 16: "hi"}
+
+
+def _intrinsic(name: str, *operands: Val) -> Val:
+    return Val(llvm.CallIntrinsicOp(operands[0].type, name, list(operands), [], []).result)
+
+
+def table(width: int, entries: Iterable[int]) -> Val:
+    return constant_vector(integer(width), list(map(int, entries)))
+
+
+def opaque(register: Val) -> Val:
+    """A constant whose value LLVM cannot see. Seeing it, LLVM rewrites one instruction as three."""
+    return Val(llvm.InlineAsmOp(register.type, [register], "", "=v,0").res)
+
+
+def look_up_16(entries: list[int], positions: Val) -> Val:
+    """For each byte of one register, its entry; 0 where its top bit is set. Needs SSSE3."""
+    padded = entries + [0] * (16 - len(entries))
+    name = _BYTE_SHUFFLES[positions.lanes]
+    return _intrinsic(name, table(8, padded * (positions.lanes // 16)), positions)
+
+
+def look_up_words(entries: list[int], positions: Val) -> Val:
+    """For each of 32 words, its entry. Needs AVX512-BW."""
+    padded = entries + [0] * (32 - len(entries))
+    return _intrinsic("llvm.x86.avx512.permvar.hi.512", table(16, padded), positions)
+
+
+def permute_pair(first: Val, second: Val, positions: Val) -> Val:
+    """Picks from two 64-byte registers. Needs AVX512-BW for words, and AVX512-VBMI for bytes."""
+    name = f"llvm.x86.avx512.vpermi2var.{_ELEMENTS[first.width]}.512"
+    return _intrinsic(name, first, positions, second)

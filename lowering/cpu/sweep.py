@@ -1,0 +1,116 @@
+"""One pass along a row, a vector at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from mlir.dialects import llvm, memref, vector
+
+from narrowfloat.lowering.access import Lanes, Point, View
+from narrowfloat.lowering.control import branch, loop, when
+from narrowfloat.lowering.nest import LoopNest
+from narrowfloat.lowering.targets import CpuTarget
+from narrowfloat.lowering.values import Index, Val, index, is_exactly, minimum, product, select
+from narrowfloat.lowering.vectors import part
+
+LONG_ROW = 2048
+"""Elements from which aligning a row repays the extra step."""
+STREAM_BYTES = 32 << 20
+"""From this much traffic on, results would not stay in the caches, and so go around them."""
+
+Step = Callable[[Index, Lanes], None]
+
+
+def sweep(start: Index, stop: Index, lanes: Lanes, target: CpuTarget, step: Step) -> None:
+    """Whole vectors, then what is left."""
+    left = 0 if lanes.width is None else (stop - start) % lanes.width
+    _whole(start, stop - left, lanes, step)
+    _partial(stop - left, left, lanes, target, step)
+
+
+def _whole(start: Index, stop: Index, lanes: Lanes, step: Step) -> None:
+    if not (isinstance(start, int) and is_exactly(stop, start)):
+        with loop(start, stop, lanes.width or 1) as position:
+            step(position, lanes)
+
+
+def _partial(start: Index, count: Index, lanes: Lanes, target: CpuTarget, step: Step) -> None:
+    """Less than a vector: under a mask, or one by one where masks are slow."""
+    if is_exactly(count, 0):
+        return
+    if target.vector_bytes == 64:
+        with when(index(count) > 0):
+            step(start, replace(lanes, active=count))
+    else:
+        _whole(start, start + count, Lanes(), step)
+
+
+def is_memory_bound(nest: LoopNest, lanes: Lanes, target: CpuTarget) -> bool:
+    """Whether an elementwise nest is light and long enough for `sweep_aligned` to matter."""
+    length, (output, *others) = nest.sizes[-1], nest.outputs
+    if lanes.width is None or others or (isinstance(length, int) and length < LONG_ROW):
+        return False
+    fills_registers = lanes.width * _item_bytes(output) % target.vector_bytes == 0
+    return target.is_x86 and output.is_contiguous(lanes.axis) and fills_registers
+
+
+def sweep_aligned(
+    nest: LoopNest, outer: Point, start: Index, stop: Index, lanes: Lanes, target: CpuTarget
+) -> None:
+    """An access that straddles two cache lines costs two, so a first short step aligns the widest
+    operand, or the output where that is streamed."""
+    assert lanes.width is not None
+
+    def step(position: Index, some: Lanes) -> None:
+        nest.step([*outer, position], some)
+
+    def to_boundary(view: View) -> Val:
+        address = Val(memref.extract_aligned_pointer_as_index(view.buffer))
+        item = _item_bytes(view)
+        return (0 - (address // item + view.address([*outer, start]))) % (
+            target.vector_bytes // item
+        )
+
+    walked = [v for v in nest.views[::-1] if v.buffer is not None and v.is_contiguous(lanes.axis)]
+    traffic = product(nest.sizes) * sum(map(_item_bytes, walked))
+    is_long = index(stop - start) >= LONG_ROW
+    streams = traffic >= STREAM_BYTES
+    streams = streams and is_long if isinstance(streams, bool) else streams & is_long
+    head = to_boundary(max(walked, key=_item_bytes))
+    head = select(streams, to_boundary(nest.outputs[0]), head) if streams is not False else head
+    head = select(is_long, minimum(head, lanes.width), 0)
+    first = start + head
+    last = stop - (stop - first) % lanes.width
+
+    def stream() -> None:
+        _whole(
+            first,
+            last,
+            _Streaming(lanes.width, lanes.axis, register_bytes=target.vector_bytes),
+            step,
+        )
+        llvm.CallIntrinsicOp(None, "llvm.x86.sse.sfence", [], [], [])
+
+    branch(streams, stream, lambda: _whole(first, last, lanes, step))
+    with loop(0, 2) as end:
+        is_head = end.eq(0)
+        _partial(
+            select(is_head, start, last), select(is_head, head, stop - last), lanes, target, step
+        )
+
+
+def _item_bytes(view: View) -> int:
+    return max(getattr(view.element, "width", 64) // 8, 1)
+
+
+@dataclass(frozen=True)
+class _Streaming(Lanes):
+    """Writes past the caches, which spares reading what is overwritten."""
+
+    register_bytes: int = 16
+
+    def store(self, view: View, point: Point, value: Val) -> None:
+        value, lanes = self.spread(value), self.register_bytes // _item_bytes(view)
+        for first in range(0, value.lanes, lanes):
+            at = [index(view.address(point) + first)]
+            register = part(value, first, lanes)
+            vector.store(register, view.buffer, at, nontemporal=True, alignment=self.register_bytes)

@@ -1,0 +1,71 @@
+// RUN: narrow-opt %s --narrow-verify --split-input-file --verify-diagnostics
+
+func.func @irdl_counts_operands() {
+  // expected-error@+1 {{operand}}
+  %0 = "narrow.convert"() : () -> bf16
+  return
+}
+
+// -----
+
+func.func @shapes_differ(%x: tensor<4xf32>) {
+  // expected-error@+1 {{the result must be tensor<4xbf16>, not tensor<5xbf16>}}
+  %0 = "narrow.convert"(%x) : (tensor<4xf32>) -> tensor<5xbf16>
+  return
+}
+
+// -----
+
+func.func @unknown_mode(%x: f32) {
+  // expected-error@+1 {{unknown rounding 'up'}}
+  %0 = "narrow.convert"(%x) {rounding = "up"} : (f32) -> bf16
+  return
+}
+
+// -----
+
+func.func @misspelt_attribute(%x: f32) {
+  // expected-error@+1 {{did you mean 'overflow'?}}
+  %0 = "narrow.convert"(%x) {overflw = "saturate"} : (f32) -> bf16
+  return
+}
+
+// -----
+
+func.func @no_random(%x: f32) {
+  // expected-error@+1 {{takes a random operand with stochastic rounding}}
+  %0 = "narrow.convert"(%x) {rounding = "stochastic"} : (f32) -> bf16
+  return
+}
+
+// -----
+
+func.func @limit_too_high(%x: f32) {
+  // expected-error@+1 {{limit 448 is outside}}
+  %0 = "narrow.convert"(%x) {limit = 448.0} : (f32) -> f8E4M3FNUZ
+  return
+}
+
+// -----
+
+// expected-error@+1 {{is 21 bits wide}}
+func.func @nonsense_format(%x: !narrow.float<"wide", 10, 10, 511, "ieee">) {
+  return
+}
+
+// -----
+
+func.func @bridge_from_fnuz(%x: f8E4M3FNUZ, %s: f32) {
+  // expected-error@+1 {{takes f8E4M3FN or f8E5M2 values}}
+  %0:2 = "narrow.ocp_to_fnuz"(%x, %s) : (f8E4M3FNUZ, f32) -> (f8E4M3FNUZ, f32)
+  return
+}
+
+// -----
+
+func.func @too_few_block_scales(%a: tensor<4x300xbf16>, %b: tensor<300x8xbf16>, %s: tensor<4x2xf32>) {
+  // expected-error@+1 {{scale_a must have shape [4, 3]}}
+  %0 = "narrow.scaled_matmul"(%a, %b, %s) {operandSegmentSizes = array<i32: 1, 1, 1, 0, 0>}
+    : (tensor<4x300xbf16>, tensor<300x8xbf16>, tensor<4x2xf32>) -> tensor<4x8xf32>
+  return
+}
