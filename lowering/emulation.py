@@ -144,7 +144,7 @@ def _shift_rounding(
     if rounding is Rounding.STOCHASTIC:
         assert random is not None
         exact = value.like(shift)
-        raised = value << (32 - exact).max(0)
+        raised = value << (value.like(32) - exact).max(0)
         fraction = (raised >> (exact - 32).max(0).umin(value.width - 1)).resize(32)
         return (value >> places) + (fraction + random).compare("ult", random).resize(value.width)
     if rounding is Rounding.TO_NEAREST_AWAY:

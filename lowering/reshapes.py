@@ -6,7 +6,7 @@ from itertools import accumulate
 from mlir import ir
 from mlir.dialects import tensor
 
-from narrowfloat.dialect.traversal import defining_op, nested_ops, users
+from narrowfloat.dialect.traversal import nested_ops, users
 from narrowfloat.dialect.types import format_of, with_element
 from narrowfloat.lowering.decompose import map_elements
 from narrowfloat.lowering.fusion_plan import look_through, producer_of
@@ -103,8 +103,8 @@ def hoist_expansions(root: ir.Operation) -> None:
             result = cast_to(expanded, op.result.type)
         replace(op, [result])
         for old, new in zip(list(producer.op.operands), expanded.owner.operands):
-            if old != new and (reshape := defining_op(new)).name == "tensor.expand_shape":
-                pending.append(reshape)
+            if old != new:
+                pending.append(new.owner.operation)
         producer.op.erase()
 
 

@@ -22,6 +22,10 @@ from narrowfloat.passes.recognize import RecognizeContractions
 from narrowfloat.passes.to_linalg import ToLinalg
 
 
+def threads_option() -> int | None:
+    return option(None, "CPU: the most threads to use; unset, all that affinity allows")
+
+
 def tile_option() -> str | None:
     return option(None, "GPU: the matmul's workgroup tile, MxNxK; unset, chosen from the problem")
 
@@ -30,9 +34,8 @@ def tile_option() -> str | None:
 class KernelPass(TargetPass):
     needs_module = True
 
-    threads: int | None = option(
-        None, "CPU: the most threads to use; unset, all that affinity allows"
-    )
+    threads: int | None = threads_option()
+    prepare: bool = option(True, "first bring tensors and named ops to generics on memrefs")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,18 +43,14 @@ class KernelPass(TargetPass):
         if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
             raise ArgumentError(f"threads must be a positive integer or unset, not {threads!r}")
 
-    def prepare(self, root: ir.Operation) -> None:
-        """Run alone, a kernel pass first brings tensors and named ops to generics on memrefs."""
-        if any(map(_needs_preparing, nested_ops(root))):
+    def apply(self, root: ir.Operation) -> None:
+        if self.prepare:
             for stage in (ToLinalg(), InsertGuards(), RecognizeContractions(), Fuse(), Bufferize()):
                 stage.apply(root)
+        apply_rules(root, {"linalg.generic": self._lower})
 
-
-def _needs_preparing(op: ir.Operation) -> bool:
-    if any(isinstance(result.type, ir.RankedTensorType) for result in op.results):
-        return True
-    is_general = op.name in ("linalg.generic", "linalg.yield", "linalg.index")
-    return (op.name.startswith("linalg.") and not is_general) or op.name == "vector.contract"
+    def _lower(self, op: ir.Operation) -> Sequence[ir.Value] | None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,14 @@ class LowerMatmul(KernelPass):
 
     tile: str | None = tile_option()
 
-    def apply(self, root: ir.Operation) -> None:
-        self.prepare(root)
-        apply_rules(root, {"linalg.generic": self._lower})
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tile is not None:
+            from narrowfloat.lowering.amdgpu.tiles import parse_tile
+
+            parse_tile(self.tile)
+            if not isinstance(self.machine, GpuTarget):
+                raise ArgumentError(f"a tile is for GPU targets, not for {self.target}")
 
     def _lower(self, op: ir.Operation) -> Sequence[ir.Value] | None:
         if (product_sum := Generic(op).product_sum) is None:
@@ -117,8 +121,7 @@ class LowerLoops(KernelPass):
     name = "narrow-lower-loops"
 
     def apply(self, root: ir.Operation) -> None:
-        self.prepare(root)
-        apply_rules(root, {"linalg.generic": self._lower})
+        super().apply(root)
         if nested_ops(root, {"linalg.generic"}) and not nested_ops(root, {"narrow.product_sum"}):
             run_upstream(root, "convert-linalg-to-loops")
 

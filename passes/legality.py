@@ -6,7 +6,7 @@ from mlir import ir
 
 from narrowfloat.dialect.conversion import Conversion
 from narrowfloat.dialect.diagnostics import diagnostic
-from narrowfloat.dialect.errors import SourceError
+from narrowfloat.dialect.errors import Diagnostic, SourceError
 from narrowfloat.dialect.formats import bf16, f16, f32
 from narrowfloat.dialect.ops import conversion_of
 from narrowfloat.dialect.traversal import defined_values, nested_ops
@@ -28,7 +28,7 @@ class CheckLowered(TargetPass):
 
     def apply(self, root: ir.Operation) -> None:
         machine = self.machine
-        errors = {}
+        errors: dict[str, Diagnostic] = {}
         for op in nested_ops(root):
             if reason := _fault(op, machine):
                 message = f"'{op.name}' op cannot be lowered for {machine.name}: {reason}"

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from mlir import ir
 
 from narrowfloat.lowering.targets import GpuTarget
-from narrowfloat.passes.base import Pass, run_upstream
+from narrowfloat.passes.base import Pass, TargetPass, run_upstream
 from narrowfloat.passes.bufferize import Bufferize
 from narrowfloat.passes.casts import LowerCasts
 from narrowfloat.passes.codes import UseCodes
 from narrowfloat.passes.expand_math import ExpandMath
 from narrowfloat.passes.fuse import Fuse
 from narrowfloat.passes.guards import InsertGuards
-from narrowfloat.passes.kernels import KernelPass, LowerLoops, LowerMatmul, tile_option
+from narrowfloat.passes.kernels import LowerLoops, LowerMatmul, threads_option, tile_option
 from narrowfloat.passes.legality import CheckLowered
 from narrowfloat.passes.recognize import RecognizeContractions
 from narrowfloat.passes.threads import OutlineThreads
@@ -32,21 +32,26 @@ class CleanUp(Pass):
 
 
 @dataclass(frozen=True)
-class Lower(KernelPass):
+class Lower(TargetPass):
     """The whole pipeline: from tensors and narrow types to the target's vector code, or to GPU
     kernels and the host code that launches them."""
 
     name = "narrow-lower"
+    needs_module = True
 
+    threads: int | None = threads_option()
     tile: str | None = tile_option()
+
+    def __post_init__(self) -> None:
+        self.stages()  # They check the options.
 
     def stages(self) -> list[Pass]:
         target = self.target
         to_kernels = [
             *(Verify(), ToLinalg(), InsertGuards(), RecognizeContractions(), WidenArithmetic()),
             *(UseCodes(), Fuse(), Bufferize()),
-            LowerMatmul(target, self.threads, self.tile),
-            LowerLoops(target, self.threads),
+            LowerMatmul(target, self.threads, prepare=False, tile=self.tile),
+            LowerLoops(target, self.threads, prepare=False),
         ]
         arithmetic = [ExpandMath(), LowerCasts(target), CleanUp()]
         if isinstance(self.machine, GpuTarget):

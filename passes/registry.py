@@ -5,6 +5,6 @@ from narrowfloat.passes.pipeline import Lower
 from narrowfloat.passes.to_llvm import ToLlvm
 from narrowfloat.passes.to_rocdl import ToRocdl
 
-_STAGES = [type(stage) for target in ("gfx942", "x86-64") for stage in Lower(target).stages()]
+_ALL = [Lower("x86-64"), *Lower("gfx942").stages(), *Lower("x86-64").stages(), ToLlvm(), ToRocdl()]
 
-PASSES: dict[str, type[Pass]] = {each.name: each for each in (Lower, *_STAGES, ToLlvm, ToRocdl)}
+PASSES: dict[str, type[Pass]] = {each.name: type(each) for each in _ALL}

@@ -11,7 +11,7 @@ from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.lowering import sub_byte
 from narrowfloat.lowering.amdgpu import backend_limits, device_ops, kernel_abi
 from narrowfloat.lowering.rewriting import apply_rules
-from narrowfloat.lowering.targets import GPUS, GpuTarget
+from narrowfloat.lowering.targets import GPUS, MAX_BLOCK_THREADS, GpuTarget
 from narrowfloat.passes.base import TargetPass, option, run_upstream
 from narrowfloat.passes.outline import symbols_of
 from narrowfloat.passes.to_llvm import MEMREFS_TO_FLAT, VECTORS_TO_1D, require_llvm_dialect
@@ -103,7 +103,7 @@ def _set_linkage(symbol: ir.Operation) -> None:
     attributes = symbol.attributes
     if "gpu.kernel" in attributes:
         if "rocdl.flat_work_group_size" not in attributes:
-            sizes = f"1,{backend_limits.MAX_BLOCK_THREADS}"
+            sizes = f"1,{MAX_BLOCK_THREADS}"
             attributes["rocdl.flat_work_group_size"] = ir.StringAttr.get(sizes)
     elif symbol.name == "llvm.func" and len(symbol.regions[0].blocks):
         attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")

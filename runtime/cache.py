@@ -11,8 +11,6 @@ from pathlib import Path
 import llvmlite
 from mlir import _mlir_libs
 
-import narrowfloat
-
 MAX_BYTES = 1 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -30,7 +28,7 @@ def _compiler() -> bytes:
     from narrowfloat import dialect, lowering, passes, runtime
 
     digest = hashlib.sha256(f"{llvmlite.__version__} {sys.version} {object.__basicsize__}".encode())
-    for package in (narrowfloat, dialect, lowering, passes, runtime):
+    for package in (dialect, lowering, passes, runtime):
         assert package.__file__ is not None
         for file in sorted(Path(package.__file__).parent.rglob("*.py")):
             digest.update(file.read_bytes())

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgpack
-from elftools.elf.elffile import ELFFile
-from elftools.elf.sections import NoteSection
 
 from narrowfloat.lowering.targets import WAVE_SIZE, GpuTarget
 
@@ -39,6 +37,10 @@ class KernelResources:
 
 def read_metadata(elf: bytes) -> dict[str, Any]:
     """The `NT_AMDGPU_METADATA` note, as LLVM's AMDGPU user guide describes it."""
+    # Importing these takes as long as compiling a kernel.
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.sections import NoteSection
+
     section = ELFFile(io.BytesIO(elf)).get_section_by_name(".note")
     assert isinstance(section, NoteSection)
     (note,) = section.iter_notes()

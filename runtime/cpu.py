@@ -22,7 +22,7 @@ class CpuExecutable:
         slots = [
             np.empty(3 + 2 * len(result.shape), np.int64)
             if result.is_buffer
-            else np.empty(result.shape, result.dtype)  # type: ignore[arg-type]
+            else np.empty([size or 0 for size in result.shape], result.dtype)
             for result in results
         ]
         if message := self.entries[entry](*arrays, *slots):

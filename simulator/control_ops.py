@@ -1,7 +1,6 @@
 """Rules for control flow, in which lanes may go different ways, and for affine maps."""
 
 import operator
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import product
@@ -30,8 +29,6 @@ from narrowfloat.simulator.interpreter import (
 from narrowfloat.simulator.numbers import Array, unsigned
 
 CONTROL = Rules()
-
-_HEADLINE = re.compile(r"(?:(.*?):(\d+):(\d+): )?error: (.*)", re.DOTALL)
 
 _AFFINE: dict[type, Step] = {
     ir.AffineAddExpr: operator.add,
@@ -222,11 +219,8 @@ def _assert(op: ir.Operation, machine: Interpreter) -> Step:
     def step(condition: Array) -> None:
         if not (found := machine.locate(~machine.settle(condition))):
             return
-        if not (headline := _HEADLINE.fullmatch(message)):
-            raise SourceError(diagnostic("error", op.location, message + found[0]))
-        file, line, column, text = headline.groups()
-        raise SourceError(
-            Diagnostic("error", text + found[0], file, int(line or 0), int(column or 0))
-        )
+        reported = Diagnostic.from_headline(message + found[0])
+        located = reported if reported.file else diagnostic("error", op.location, reported.message)
+        raise SourceError(located)
 
     return step

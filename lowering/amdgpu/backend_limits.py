@@ -11,8 +11,8 @@ from narrowfloat.dialect.diagnostics import error_at, op_error
 from narrowfloat.dialect.traversal import defining_op, nested_ops
 from narrowfloat.dialect.types import format_of
 from narrowfloat.lowering.amdgpu.device_ops import PRIVATE_SPACE
-from narrowfloat.lowering.amdgpu.workgroup_ops import LDS_SPACE, MAX_BLOCK_THREADS, is_in_lds
-from narrowfloat.lowering.targets import KIB, GpuTarget
+from narrowfloat.lowering.amdgpu.workgroup_ops import LDS_SPACE, is_in_lds
+from narrowfloat.lowering.targets import KIB, MAX_BLOCK_THREADS, GpuTarget
 
 MAX_VECTOR_ELEMENTS = 4096
 MAX_PRIVATE_BYTES = 64 * KIB

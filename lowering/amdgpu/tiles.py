@@ -9,12 +9,11 @@ from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.lowering.amdgpu.launch import ACCESS_BYTES, WORD_BYTES, floor_power_of_two
 from narrowfloat.lowering.amdgpu.mfma import BLOCK, K_GROUPS, SUMS_PER_LANE, Mfma
 from narrowfloat.lowering.contraction import M
-from narrowfloat.lowering.targets import WAVE_SIZE, GpuTarget
+from narrowfloat.lowering.targets import MAX_BLOCK_THREADS, WAVE_SIZE, GpuTarget
 
 SIMDS = 4
 """Per compute unit."""
 _SIMD_REGISTERS = 512
-_MAX_THREADS = 1024
 _ADDRESS_REGISTERS = 24
 
 
@@ -175,8 +174,8 @@ class Plan:
 
     def _exceeded_resource(self, target: GpuTarget) -> str | None:
         tile = self.tile
-        if tile.threads > _MAX_THREADS:
-            return f"needs {tile.threads} threads, and a workgroup has at most {_MAX_THREADS}"
+        if tile.threads > MAX_BLOCK_THREADS:
+            return f"needs {tile.threads} threads, and a workgroup has at most {MAX_BLOCK_THREADS}"
         if self.lds_bytes > target.lds_bytes:
             return f"needs {self.lds_bytes} bytes of LDS, and {target.chip} has {target.lds_bytes}"
         available = _SIMD_REGISTERS // math.ceil(tile.waves / SIMDS)

@@ -12,10 +12,9 @@ from narrowfloat.dialect.errors import ArgumentError
 from narrowfloat.dialect.traversal import ancestors, block_ops
 from narrowfloat.lowering.control import carrying_loop, when
 from narrowfloat.lowering.rewriting import Rule, copy_op
-from narrowfloat.lowering.targets import WAVE_SIZE
+from narrowfloat.lowering.targets import MAX_BLOCK_THREADS, WAVE_SIZE
 from narrowfloat.lowering.values import Val, ceil_div, constant, emit, index, integer, select
 
-MAX_BLOCK_THREADS = 1024
 LDS_SPACE = 3
 _LDS = "#gpu.address_space<workgroup>"
 

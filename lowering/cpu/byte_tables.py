@@ -67,7 +67,7 @@ def fnuz_to_bf16(codes: Val, format: FloatFormat) -> Val:
     small = np.arange(normal + 1)
     addends = np.zeros(16, np.uint16)
     addends[small] = _results(Conversion(format, bf16))[small] - (small << shift)
-    addends[nan_entry] = bf16.nan_code
+    addends[nan_entry] = _results(Conversion(format, bf16))[0x80] & 0x7FFF
     magnitude = codes & 0x7F
     entry = magnitude.umin(normal) | (codes.eq(0x80).resize(8, signed=True) & nan_entry)
     low, high = (look_up_16(half.tolist(), entry) for half in (addends & 0xFF, addends >> 8))

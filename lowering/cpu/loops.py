@@ -151,7 +151,7 @@ def _reduce(nest: LoopNest, point: Point, lanes: Lanes) -> None:
     sizes = nest.sizes[nest.parallel_count :]
     summed = range(nest.parallel_count, len(nest.sizes))
     if not all(view.is_uniform(axis) for view in nest.outputs for axis in summed):
-        _accumulate(sizes, point, [], lambda at, _: nest.step(at, lanes) or [])
+        _each_row(sizes, 0, product(sizes), lambda at: nest.step([*point, *at], lanes))
         return
 
     def step(at: Point, totals: list[Val]) -> list[Val]:

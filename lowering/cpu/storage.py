@@ -63,7 +63,8 @@ def move_halves_as_integers(root: ir.Operation) -> None:
         place = ir.InsertionPoint.at_block_begin if is_argument else ir.InsertionPoint.after
         with place(owner), value.location:
             bits = emit("arith.bitcast", _as_integers(value.type), value)
-            pinned_bits = _pin(bits, value.type)
+            is_constant = not is_argument and owner.name == "arith.constant"
+            pinned_bits = bits if is_constant else _pin(bits, value.type)
         value.replace_all_uses_except(pinned_bits, bits.owner.operation)
     for op, position, type in uses:
         with before(op):
@@ -71,7 +72,7 @@ def move_halves_as_integers(root: ir.Operation) -> None:
 
 
 def _pin(bits: ir.Value, type: ir.Type) -> ir.Value:
-    """Keeps a scalar's bitcast in its block: a bf16 passes between blocks as f32, and is rounded."""
+    """Keeps a scalar's bitcast in its block: between blocks, LLVM rounds a bf16 through f32."""
     if not isinstance(type, ir.BF16Type):
         return bits
     return llvm.InlineAsmOp(bits.type, [bits], "", "=r,0", has_side_effects=True).result

@@ -66,9 +66,8 @@ def sweep_aligned(
     def to_boundary(view: View) -> Val:
         address = Val(memref.extract_aligned_pointer_as_index(view.buffer))
         item = _item_bytes(view)
-        return (0 - (address // item + view.address([*outer, start]))) % (
-            target.vector_bytes // item
-        )
+        position = address // item + view.address([*outer, start])
+        return -position % (target.vector_bytes // item)
 
     walked = [v for v in nest.views[::-1] if v.buffer is not None and v.is_contiguous(lanes.axis)]
     traffic = product(nest.sizes) * sum(map(_item_bytes, walked))
