@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from mlir import ir
 from mlir.dialects import llvm
 
+from narrowfloat.dialect.diagnostics import op_error
 from narrowfloat.lowering.control import carrying_loop, loop
 from narrowfloat.lowering.targets import CpuTarget
 from narrowfloat.lowering.values import Val, constant, emit, index, integer, select
@@ -105,10 +106,12 @@ def _declare(
 
 def _has_function(module: ir.Operation, name: str) -> bool:
     # Ours come first in the module, so this ends early; a symbol table would visit everything.
-    return any(
-        op.operation.name == "llvm.func" and op.sym_name.value == name
-        for op in module.regions[0].blocks[0]
-    )
+    for op in module.regions[0].blocks[0]:
+        if "sym_name" in op.attributes and op.attributes["sym_name"].value == name:
+            if op.operation.name != "llvm.func":
+                raise op_error(op, "has a name that threads need; rename it, or set threads to 1")
+            return True
+    return False
 
 
 def call(name: str, result: ir.Type, operands: Sequence[Val]) -> Val:

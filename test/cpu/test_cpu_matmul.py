@@ -163,7 +163,8 @@ def test_fused_tail_sees_each_position_once(target):
     func.func @f(%a: {matrix}, %b: {matrix}, %c: tensor<?x?xf32>) -> tensor<?x?xf32> {{
       %sums = linalg.matmul ins(%a, %b : {matrix}, {matrix}) outs(%c : tensor<?x?xf32>)
           -> tensor<?x?xf32>
-      %d = linalg.generic {{indexing_maps = [#same, #same], iterator_types = ["parallel", "parallel"]}}
+      %d = linalg.generic
+          {{indexing_maps = [#same, #same], iterator_types = ["parallel", "parallel"]}}
           ins(%sums : tensor<?x?xf32>) outs(%c : tensor<?x?xf32>) {{
       ^bb0(%sum: f32, %unused: f32):
         %row = linalg.index 0 : index

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from cpu_products import Product
 
+import narrowfloat as nf
+
 PRODUCT = Product("mk,nk->mn")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's affinity and limits")
 
@@ -53,6 +55,12 @@ def test_several_python_threads_share_a_program():
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda each: multiply(PRODUCT, None, *each), operands * 5))
     np.testing.assert_equal(results, expected * 5)
+
+
+@pytest.mark.parametrize("name", ["pthread_create", "narrow.cpu_count"])
+def test_a_clash_with_its_own_symbols_is_an_error(name):
+    with pytest.raises(nf.NarrowError, match="has a name that threads need"):
+        _ = nf.compile(f"{PRODUCT.source()} func.func @{name}() {{ return }}").mlir
 
 
 def run_alone(script):
