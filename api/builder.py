@@ -172,7 +172,8 @@ def add_pass(manager: PassManager, name: str = "narrow-lower", **options: Any) -
     known = PASSES[name].__dataclass_fields__.keys() - {"name", "needs_module"}
     for option in options.keys() - known:
         raise unknown_choice(f"{name} option", option, sorted(known))
-    chosen, remarks = PASSES[name](**options), []
+    chosen = PASSES[name](**options)
+    remarks: list[Diagnostic] = []
     if ir.Context.current is not None:  # Loading it while the manager runs aborts the process.
         load_dialect()
 

@@ -121,8 +121,8 @@ def _as_matrices(
     dtype = _float_format(named_format(options["out_dtype"]), "out_dtype").array_dtype
     result = allocating(np.empty, (*a.shape[:-1], b.shape[-1]), dtype)
     for at in np.ndindex(batch):
-        parts = {name: each[at] for name, each in extras.items()}
-        result[at] = matmul(a[at], b[at], **parts, **options)
+        parts: dict[str, Any] = options | {name: each[at] for name, each in extras.items()}
+        result[at] = matmul(a[at], b[at], **parts)
     return result
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mlir import ir
 
@@ -31,7 +31,7 @@ from narrowfloat.runtime.signature import Signature, read_signatures
 if TYPE_CHECKING:
     from narrowfloat.runtime.gpu import GpuExecutable
 
-Source = str | bytes | os.PathLike[str] | ir.Module
+Source: TypeAlias = str | bytes | os.PathLike[str] | ir.Module
 
 
 def compile(

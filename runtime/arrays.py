@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from narrowfloat.dialect import reference
 from narrowfloat.dialect.conversion import Number, number_format
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.dialect.formats import BY_DTYPE, FNUZ_OF_OCP, FloatFormat
+from narrowfloat.dialect.formats import BY_DTYPE, FNUZ_OF_OCP, FloatFormat, f64
 from narrowfloat.runtime.signature import Parameter
 
 Array = NDArray[Any]
@@ -151,12 +151,20 @@ def _from_number(number: float, parameter: Parameter, what: str) -> Array:
     format: FloatFormat | None = parameter.format
     try:
         if format is not None:
-            return reference.encode(format, float(number)).view(parameter.dtype)
+            return reference.encode(format, _as_double(number, format)).view(parameter.dtype)
         if isinstance(number, int) and (parameter.dtype.kind != "b" or number in (0, 1)):
             return np.array(number, parameter.dtype)
     except OverflowError:
         pass
     raise ArgumentError(f"{what} is {number}, which {parameter.text} cannot hold")
+
+
+def _as_double(number: float, format: FloatFormat) -> float:
+    """A long integer keeps a sticky low bit, so that rounding it again is as good as once."""
+    if isinstance(number, float) or format == f64:
+        return float(number)
+    excess = max(number.bit_length() - f64.mantissa_bits - 1, 0)
+    return float((number >> excess | bool(number % (1 << excess))) << excess)
 
 
 def laid_out(array: Array, parameter: Parameter) -> Array:

@@ -77,6 +77,10 @@ def _parameter(type: ir.Type, written: bool = False) -> Parameter:
     kind = kinds.get(type.__class__, "scalar")
     if kind == "scalar" and isinstance(type, ir.ShapedType):
         raise ArgumentError(f"{type} has no rank")
+    if kind == "vector" and type.scalable:
+        raise ArgumentError(f"{type} has no fixed size")
+    if kind != "scalar" and isinstance(type.element_type, ir.ShapedType):
+        raise ArgumentError(f"the elements of {type} are not numbers")
     shape = () if kind == "scalar" else tuple(map(_known, type.shape))
     parameter = Parameter(kind, shape, dtype_of(type), format_of(type), str(type), written=written)
     if kind != "memref" or is_row_major(type):

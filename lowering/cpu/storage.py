@@ -27,12 +27,14 @@ def _as_integers(type: ir.Type) -> ir.Type:
     return with_element(type, integer(16)) if is_half else type
 
 
-def _buffers_as_integers(type: ir.Type) -> ir.Type:
-    return _as_integers(type) if isinstance(type, ir.MemRefType) else type
+def _as_passed(type: ir.Type) -> ir.Type:
+    """A vector goes in the same register whatever its elements are; a scalar does not."""
+    return _as_integers(type) if isinstance(type, ir.ShapedType) else type
 
 
-def _is_half_value(value: ir.Value) -> bool:
-    return _as_integers(value.type) != _buffers_as_integers(value.type)
+def _stays_float(op: ir.Operation, value: ir.Value) -> bool:
+    retyped = ir.ShapedType if op.name.startswith("func.") else ir.MemRefType
+    return _as_integers(value.type) != value.type and not isinstance(value.type, retyped)
 
 
 def move_halves_as_integers(root: ir.Operation) -> None:
@@ -46,16 +48,16 @@ def move_halves_as_integers(root: ir.Operation) -> None:
         (op, position, operand.type)
         for op in pinned
         for position, operand in enumerate(op.operands)
-        if _is_half_value(operand)
+        if _stays_float(op, operand)
     ]
-    floats = [value for op in pinned for value in _boundary_values(op) if _is_half_value(value)]
+    floats = [value for op in pinned for value in _boundary_values(op) if _stays_float(op, value)]
     kept = set(floats)
     for op in ops:
         for value in defined_values(op):
             if (type := _as_integers(value.type)) != value.type and value not in kept:
                 value.set_type(type)
         if op.name == "func.func":
-            retype_signature(op, _buffers_as_integers)
+            retype_signature(op, _as_passed)
         elif op.name == "memref.global":
             retype_global(op, _as_integers)
     for value in floats:

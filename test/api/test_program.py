@@ -167,6 +167,8 @@ def test_python_numbers_round_once():
     program = nf.compile(DOUBLE.replace("NAME", "f"))
     assert program.run("f", 1 + 2**-8 + 2**-40) == 2 + 2**-6
     assert program.run("f", 3) == 6
+    for sign in (1, -1):
+        assert float(program.run("f", sign * (2**60 + 2**52 + 1))) == sign * (2**61 + 2**54)
     assert compiled().run("check", True, -128) is None
 
 
@@ -262,10 +264,12 @@ def test_functions_that_python_cannot_call():
     program = nf.compile("""
       func.func @odd(%a: i7) { return }
       func.func @frees(%a: memref<f32>) { memref.dealloc %a : memref<f32>  return }
+      func.func @pairs(%a: memref<4xvector<2xf32>>) { return }
       func.func private @hidden() { return }
       func.func @fine() { return }""")
     assert list(program.signatures) == ["fine"] and program.run("fine") is None
-    for entry, message in [("odd", "no dtype for i7"), ("frees", "frees"), ("hidden", "unknown")]:
+    reasons = {"odd": "no dtype", "frees": "it frees", "pairs": "not numbers", "hidden": "unknown"}
+    for entry, message in reasons.items():
         with pytest.raises(nf.NarrowError, match=message):
             program.run(entry)
 
