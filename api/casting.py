@@ -148,7 +148,8 @@ def _random_words(random: Any, shape: tuple[int, ...], is_stochastic: bool) -> A
 
 def _checked_output(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     array = as_array(out, "out")
-    require_writable(array, out, "out")
+    if array is not out or not array.flags.carray:
+        require_writable(array, out, "out")
     if array.dtype != dtype and native(array.dtype) != dtype:
         raise wrong_dtype("out", array.dtype, dtype)
     if array.shape != shape:
