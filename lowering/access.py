@@ -7,7 +7,7 @@ from mlir import ir
 from mlir.dialects import memref, vector
 
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.lowering.generic import dimensions, dynamic_sizes, static_shape
+from narrowfloat.lowering.generic import dimensions, dynamic_sizes, mixed_values, static_shape
 from narrowfloat.lowering.values import (
     Index,
     Val,
@@ -88,11 +88,34 @@ def flatten(value: ir.Value) -> View:
         )
         extent = offset + 1
         for size, stride in zip(sizes, strides):
-            extent = extent + maximum(size - 1, 0) * stride
+            extent = extent + maximum(size - 1, 0) * maximum(stride, 0)
     shape = static_shape([extent])
     type = ir.MemRefType.get(shape, value.type.element_type, memory_space=value.type.memory_space)
     buffer = memref.ReinterpretCastOp(type, value, [], dynamic_sizes([extent]), [], [0], shape, [1])
     return View(Val(buffer.result), offset, tuple(strides))
+
+
+def expand_dynamic_shape(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """A `memref.expand_shape` as a reinterpretation, where upstream's lowering would abort:
+    when one dimension becomes several dynamic ones."""
+    source, *dynamic = op.operands
+    sizes = mixed_values(op.attributes["static_output_shape"], dynamic)
+    groups = [[sizes[axis.value] for axis in group] for group in op.attributes["reassociation"]]
+    if all(len(dynamic_sizes(group)) < 2 for group in groups):
+        return None
+    view = flatten(source)
+    strides = [
+        stride * product(group[position + 1 :])
+        for stride, group in zip(view.strides, groups)
+        for position in range(len(group))
+    ]
+    known_strides, known_offset = strides_of(op.result.type)
+    known = ([known_offset], op.result.type.shape, known_strides)
+    operands = [
+        [index(value) for value, static in zip(*pair) if ir.ShapedType.is_dynamic_size(static)]
+        for pair in zip(([view.offset], sizes, strides), known)
+    ]
+    return [memref.ReinterpretCastOp(op.result.type, source, *operands, *known).result]
 
 
 def allocate(sizes: Sequence[Index], element: ir.Type) -> Val:

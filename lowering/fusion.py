@@ -2,10 +2,12 @@
 
 from mlir import ir
 
+from narrowfloat.dialect.diagnostics import remark
+from narrowfloat.dialect.formats import f32
 from narrowfloat.dialect.ops import build_product_sum
 from narrowfloat.dialect.traversal import block_ops, defining_op
 from narrowfloat.dialect.types import mlir_type
-from narrowfloat.lowering.fusion_plan import Group, at, look_through
+from narrowfloat.lowering.fusion_plan import Group, Source, at, look_through, producer_of
 from narrowfloat.lowering.generic import (
     Generic,
     Indices,
@@ -125,6 +127,8 @@ class _Fuser:
         if any(generic.static_sizes[loop] == 0 for loop in summed):
             return constant(ir.F32Type.get(), 0)
         sources = [look_through(operand) for operand in read[:2]]
+        for source in sources:
+            _remark_if_dequantized(source)
         lhs, rhs, *scales = map(self._add_input, [*(s.operand for s in sources), *read[2:]])
         total = build_product_sum(lhs, rhs, scales)
         for name, source in zip(("lhs_format", "rhs_format"), sources):
@@ -133,6 +137,18 @@ class _Fuser:
             elif source.is_coded:
                 total.owner.attributes[name] = ir.TypeAttr.get(mlir_type(source.format))
         return total
+
+
+def _remark_if_dequantized(factor: Source) -> None:
+    """Moving a scale past the sum would change the roundings, so that is left to the user."""
+    producer = producer_of(factor.operand.value)
+    if factor.format != f32 or producer is None or producer.product_sum is not None:
+        return
+    for operand in producer.inputs:
+        format = look_through(operand).format
+        if format and format.is_narrow and operand.walked == producer.outputs[0].walked:
+            reason = f"an operand is computed from {format} values first; scale the product instead"
+            remark(ir.Location.current, f"multiplies in f32, as {reason}")
 
 
 def _splat_of(tensor: ir.Value) -> ir.Attribute | None:

@@ -7,7 +7,7 @@ from mlir import ir
 from mlir.dialects import tensor
 
 from narrowfloat.dialect.traversal import nested_ops, users
-from narrowfloat.dialect.types import format_of, with_element
+from narrowfloat.dialect.types import format_of, shape_of, with_element
 from narrowfloat.lowering.decompose import map_elements
 from narrowfloat.lowering.fusion_plan import look_through, producer_of
 from narrowfloat.lowering.generic import (
@@ -25,12 +25,30 @@ from narrowfloat.lowering.generic import (
     substitute,
 )
 from narrowfloat.lowering.rewriting import before, copy_op, rebuild, replace
-from narrowfloat.lowering.values import Index, Val, product
+from narrowfloat.lowering.values import Index, Val, emit, index, product
 
 MOVES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice", "tensor.cast")
 
 Splits = Mapping[int, Sequence[Index]]
 """For some loops, the sizes of the loops that each becomes."""
+
+
+def split_reshape(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """`tensor.reshape` as a collapse and an expansion, whose sizes need no trip through memory."""
+    source, shape = op.operands
+    if not shape_of(source) or not shape_of(op.result):
+        return None
+    sizes = [
+        emit("tensor.extract", shape.type.element_type, shape, index(axis)).to_index()
+        if size is None
+        else size
+        for axis, size in enumerate(shape_of(op.result))
+    ]
+    flat = ir.RankedTensorType.get(
+        static_shape([product(dimensions(source))]), source.type.element_type
+    )
+    collapsed = tensor.CollapseShapeOp(flat, source, _reassociation([source.type.rank])).result
+    return [_expand(collapsed, [sizes])]
 
 
 def widen_after(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -174,11 +192,15 @@ def _expand_value(operand: Operand, splits: Splits) -> ir.Value:
         [dimension(operand.value, position)] if loop is None or loop not in splits else splits[loop]
         for position, loop in enumerate(operand.loops)
     ]
-    sizes, element = [size for group in groups for size in group], operand.value.type.element_type
+    return _expand(operand.value, groups)
+
+
+def _expand(value: ir.Value, groups: Sequence[Sequence[Index]]) -> ir.Value:
+    sizes, element = [size for group in groups for size in group], value.type.element_type
     collapsed = ir.RankedTensorType.get(static_shape(list(map(product, groups))), element)
     return tensor.ExpandShapeOp(
         ir.RankedTensorType.get(static_shape(sizes), element),
-        cast_to(operand.value, collapsed),
+        cast_to(value, collapsed),
         _reassociation(list(map(len, groups))),
         dynamic_sizes(sizes),
         static_shape(sizes),

@@ -12,12 +12,14 @@ from narrowfloat.dialect.ops import before_widening, build_product_sum
 from narrowfloat.dialect.traversal import defining_op, in_kernel, operands_under, users
 from narrowfloat.dialect.types import format_of
 from narrowfloat.lowering.decompose import cast_float
+from narrowfloat.lowering.fusion_plan import at, look_through, position_of, producer_of
 from narrowfloat.lowering.generic import (
     Generic,
     Operand,
     build_generic,
     build_loop_map,
     is_elementwise,
+    loop_position,
 )
 from narrowfloat.lowering.rewriting import apply_rules, copy_op
 from narrowfloat.lowering.values import Val
@@ -32,7 +34,38 @@ class RecognizeContractions(Pass):
     name = "narrow-recognize-contractions"
 
     def apply(self, root: ir.Operation) -> None:
-        apply_rules(root, {"linalg.generic": _recognize})
+        for rule in (_join_product, _recognize):
+            apply_rules(root, {"linalg.generic": rule})
+
+
+def _join_product(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """PyTorch writes a matrix times a vector as a product of tensors, and then a sum."""
+    total = Generic(op)
+    if not total.on_tensors or not any(total.reductions) or not _only_applies("arith.addf", total):
+        return None
+    terms = total.operands[0]
+    products = producer_of(terms.value) if len(total.operands) == 2 else None
+    if (
+        products is None
+        or not _only_applies("arith.mulf", products)
+        or format_of(terms.value.type) != f32
+    ):
+        return None
+    factors = [at(each, position_of(products, terms.indices)) for each in products.operands[:2]]
+    formats = [look_through(factor).format for factor in factors]
+    sized = {loop for operand in (*factors, *total.outputs) for loop in operand.loops}
+    if not all(each and each.is_narrow for each in formats) or not sized >= set(terms.loops):
+        return None
+    return build_generic(factors, total.outputs, total.reductions, lambda a, b, sum: [sum + a * b])
+
+
+def _only_applies(name: str, generic: Generic) -> bool:
+    """Whether the body is that op on its first two arguments."""
+    if [op.name for op in generic.body] != [name] or generic.yielded != [generic.body[0].result]:
+        return False
+    return len(generic.arguments) > 1 and set(generic.body[0].operands) == set(
+        generic.arguments[:2]
+    )
 
 
 def _recognize(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -41,10 +74,7 @@ def _recognize(op: ir.Operation) -> Sequence[ir.Value] | None:
         return None
     factors = [before_widening(factor) for factor in factors]
     format = format_of(generic.yielded[0].type)
-    walked = [
-        set().union(*(operand.walked for operand in _inputs_of(generic, factor).values()))
-        for factor in factors
-    ]
+    walked = [_loops_of(generic, factor) for factor in factors]
     # Row-by-row dot products reuse nothing, so they run best as the reductions that they are.
     if format == f32 and (
         not all(walked) or (walked[0] == walked[1] and not all(generic.reductions))
@@ -88,6 +118,13 @@ def _inputs_of(generic: Generic, value: ir.Value) -> dict[ir.Value, Operand]:
     return {argument: operand for argument, operand in pairs if argument in needed}
 
 
+def _loops_of(generic: Generic, value: ir.Value) -> set[int]:
+    """The loops along which `value` varies."""
+    ops = generic.live_ops([value], effects=False)
+    loops = {op.attributes["dim"].value for op in ops if op.name == "linalg.index"}
+    return loops.union(*(operand.walked for operand in _inputs_of(generic, value).values()))
+
+
 def _obstacle(generic: Generic, factors: Sequence[ir.Value]) -> str | None:
     for value in (generic.yielded[0], *factors):
         if (format := format_of(value.type)) is None or not f32.holds(format):
@@ -97,7 +134,7 @@ def _obstacle(generic: Generic, factors: Sequence[ir.Value]) -> str | None:
     if len(written) != len(parallel) or set(written) != set(parallel):
         return "its output is not indexed by exactly its parallel loops"
     for op in generic.body:
-        if not is_elementwise(op):
+        if not is_elementwise(op) and op.name != "linalg.index":
             return f"its body holds '{op.name}'"
     return None
 
@@ -112,7 +149,10 @@ def _as_operand(generic: Generic, factor: ir.Value, walked: set[int]) -> Operand
     def compute(*elements: Val) -> ir.Value:
         values = dict(zip(inputs, elements))
         for op in generic.live_ops([factor], effects=False):
-            copy_op(op, values)
+            if op.name == "linalg.index":
+                values[op.result] = loop_position(loops.index(op.attributes["dim"].value))
+            else:
+                copy_op(op, values)
         return values.get(factor, factor)
 
     loops = sorted(sorted(walked), key=generic.reductions.__getitem__)

@@ -4,10 +4,16 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.lowering import decompose
 from narrowfloat.lowering.extracts import extract_to_input, size_as_affine
-from narrowfloat.lowering.rewriting import apply_rules
+from narrowfloat.lowering.generic import is_elementwise
+from narrowfloat.lowering.reshapes import split_reshape
+from narrowfloat.lowering.rewriting import Rule, apply_rules
 from narrowfloat.passes.base import Pass, run_upstream
+from narrowfloat.passes.widen import widen
+
+_TO_INTEGERS = [f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")]
 
 
 @dataclass(frozen=True)
@@ -18,14 +24,20 @@ class ToLinalg(Pass):
     name = "narrow-to-linalg"
 
     def apply(self, root: ir.Operation) -> None:
-        rules = {
-            "narrow.convert": decompose.elementwise,
+        # Upstream's own conversion folds first, and aborts on `x - x` of a dynamic shape.
+        names = {op.name for op in nested_ops(root) if is_elementwise(op)} - {"arith.constant"}
+        rules: dict[str, Rule] = dict.fromkeys(names, decompose.elementwise)
+        rules |= {
+            "tensor.bitcast": decompose.bitcast,
             "narrow.ocp_to_fnuz": decompose.ocp_to_fnuz,
             "narrow.scaled_matmul": decompose.scaled_matmul,
             "linalg.softmax": decompose.softmax,
+            "tensor.reshape": split_reshape,
             "tensor.splat": decompose.splat,
             "vector.contract": decompose.vector_contract,
         }
         apply_rules(root, rules)
+        # Folding these aborts too, in formats whose largest value is not an integer.
+        apply_rules(root, dict.fromkeys(_TO_INTEGERS, widen))
         run_upstream(root, "convert-elementwise-to-linalg", "linalg-generalize-named-ops")
         apply_rules(root, {"linalg.generic": extract_to_input, "arith.divsi": size_as_affine})

@@ -10,6 +10,7 @@ from narrowfloat.dialect.diagnostics import diagnostic, op_error
 from narrowfloat.dialect.errors import Diagnostic
 from narrowfloat.dialect.traversal import is_public, nested_ops
 from narrowfloat.lowering import sub_byte
+from narrowfloat.lowering.access import expand_dynamic_shape
 from narrowfloat.lowering.control import require
 from narrowfloat.lowering.cpu import masked_stores, storage
 from narrowfloat.lowering.generic import mixed_values
@@ -21,7 +22,6 @@ VECTORS_TO_1D = (
     "func.func(lower-vector-mask,lower-vector-multi-reduction)",
     "convert-vector-to-scf{full-unroll}",
 )
-MEMREFS_TO_FLAT = ("memref-expand", "expand-strided-metadata", "lower-affine")
 
 UNUSABLE_SYMBOL = re.compile(r"|(llvm\.|_mlir_ciface_|\.L|\x01).*|.*[\0@].*", re.DOTALL)
 """Names that mean something else to LLVM or to a linker."""
@@ -44,11 +44,11 @@ class ToLlvm(Pass):
             _check_allocation(allocation)
         storage.store_constants_as_bytes(root)
         storage.move_halves_as_integers(root)
-        run_upstream(root, *VECTORS_TO_1D, *MEMREFS_TO_FLAT)
+        run_upstream(root, *VECTORS_TO_1D)
+        flatten_memrefs(root)
         apply_rules(root, sub_byte.RULES)
         run_upstream(
             root,
-            "arith-expand",
             "convert-scf-to-cf",
             "convert-vector-to-llvm{enable-x86vector}",
             "convert-to-llvm",
@@ -56,6 +56,12 @@ class ToLlvm(Pass):
         )
         apply_rules(root, masked_stores.RULES)
         require_llvm_dialect(root)
+
+
+def flatten_memrefs(root: ir.Operation) -> None:
+    """Turns all views into arithmetic on offsets, sizes and strides."""
+    apply_rules(root, {"memref.expand_shape": expand_dynamic_shape})
+    run_upstream(root, "memref-expand", "expand-strided-metadata", "lower-affine")
 
 
 def require_llvm_dialect(root: ir.Operation) -> None:

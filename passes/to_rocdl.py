@@ -14,7 +14,7 @@ from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.targets import GPUS, MAX_BLOCK_THREADS, GpuTarget
 from narrowfloat.passes.base import TargetPass, option, run_upstream
 from narrowfloat.passes.outline import symbols_of
-from narrowfloat.passes.to_llvm import MEMREFS_TO_FLAT, VECTORS_TO_1D, require_llvm_dialect
+from narrowfloat.passes.to_llvm import VECTORS_TO_1D, flatten_memrefs, require_llvm_dialect
 
 # Every ROCm 6 loads version 5, but not LLVM's default.
 _CODE_OBJECT_VERSION = '#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>'
@@ -83,11 +83,11 @@ def _convert(module: ir.Operation, target: GpuTarget) -> None:
         script = ir.Module.parse(_LOWER_REDUCTIONS_AND_MASKS)
         interpreter.apply_named_sequence(module, script.body.operations[0], script)
     apply_rules(module, device_ops.SOURCE_RULES)
-    run_upstream(module, *VECTORS_TO_1D, *MEMREFS_TO_FLAT)
+    run_upstream(module, *VECTORS_TO_1D)
+    flatten_memrefs(module)
     apply_rules(module, sub_byte.RULES)
     run_upstream(
         module,
-        "arith-expand",
         "convert-scf-to-cf",
         "convert-vector-to-llvm{force-32bit-vector-indices=false}",
         # Ahead of the next pass, which would turn some math ops into calls.

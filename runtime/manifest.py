@@ -11,12 +11,13 @@ from mlir import ir
 from narrowfloat.dialect.constants import constant_array
 from narrowfloat.dialect.diagnostics import op_error
 from narrowfloat.dialect.errors import ArgumentError, NarrowError
+from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.dialect.types import element_type
 from narrowfloat.lowering.amdgpu.kernel_abi import Slot, byte_size, slots_of
 from narrowfloat.lowering.targets import GpuTarget
 from narrowfloat.passes.base import run_upstream
 from narrowfloat.passes.outline import symbols_of
-from narrowfloat.passes.to_llvm import MEMREFS_TO_FLAT
+from narrowfloat.passes.to_llvm import flatten_memrefs
 from narrowfloat.runtime.manifest_steps import Record, StepWriter
 from narrowfloat.runtime.manifest_values import Parts, has_layout, sizes_of, strides_of
 from narrowfloat.runtime.signature import Parameter, Signature
@@ -32,7 +33,9 @@ def write_manifest(
     signatures: Mapping[str, Signature],
 ) -> str:
     """`kernels` are `program`'s, lowered. Its host functions are simplified in place."""
-    run_upstream(program, f"func.func({','.join(MEMREFS_TO_FLAT)},lift-cf-to-scf,cse)")
+    for function in nested_ops(program, {"func.func"}):
+        flatten_memrefs(function)
+        run_upstream(function, "lift-cf-to-scf", "cse")
     contents = _Contents(symbols_of(program), kernels)
     contents.add_functions(signatures)
     document = {

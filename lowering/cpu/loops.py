@@ -7,7 +7,7 @@ from dataclasses import replace
 from mlir import ir
 
 from narrowfloat.dialect.diagnostics import remark
-from narrowfloat.lowering.access import Lanes, Point
+from narrowfloat.lowering.access import Lanes, Point, View
 from narrowfloat.lowering.control import carrying_loop, loop
 from narrowfloat.lowering.cpu.sweep import is_memory_bound, sweep, sweep_aligned
 from narrowfloat.lowering.cpu.threads import parallel_tasks, worker_count
@@ -29,6 +29,8 @@ TASK_ITERATIONS = 1 << 16
 """Iterations that a thread takes at a time."""
 THREAD_ITERATIONS = 1 << 20
 """The least work that repays starting a thread."""
+PATCH = 64
+"""A transpose walks in squares of this side, so that each cache line is used up while it stays."""
 
 
 def emit_loops(nest: LoopNest, target: CpuTarget, threads: int | None) -> None:
@@ -70,15 +72,25 @@ def _share_rows(
     *outer, length = nest.sizes[: nest.parallel_count]
     rows, depth = product(outer), maximum(product(nest.sizes[nest.parallel_count :]), 1)
     workers = worker_count(threads, rows * length * depth // THREAD_ITERATIONS, target)
-    if is_exactly(workers, 1):
+    piece: Index
+    group: Index
+    if outer and any(_is_transposed(view, len(outer)) for view in nest.views):
+        piece = group = PATCH
+    elif is_exactly(workers, 1):
         _each_row(outer, 0, rows, lambda point: run(point, 0, length))
         return
-    piece = ceil_div(ceil_div(TASK_ITERATIONS, depth), 64) * 64
-    pieces, group = ceil_div(length, piece), maximum(piece // maximum(length, 1), 1)
+    else:
+        piece = ceil_div(ceil_div(TASK_ITERATIONS, depth), PATCH) * PATCH
+        group = maximum(piece // maximum(length, 1), 1)
+    pieces = ceil_div(length, piece)
     with parallel_tasks(ceil_div(rows, group) * pieces, workers) as (task, _):
         first, start = task // pieces * group, task % pieces * piece
         stop = minimum(start + piece, length)
         _each_row(outer, first, minimum(first + group, rows), lambda point: run(point, start, stop))
+
+
+def _is_transposed(view: View, inner: int) -> bool:
+    return view.is_contiguous(inner - 1) and not view.is_uniform(inner)
 
 
 def _each_row(
@@ -92,7 +104,7 @@ def _each_row(
 
 
 def _runs_best_along_reduction(nest: LoopNest) -> bool:
-    if nest.body.combiners is None or nest.body.obstacle:
+    if nest.body.combiners is None or nest.body.obstacle or not nest.outputs_stay_put:
         return False
     inner = nest.parallel_count - 1
     return is_exactly(nest.sizes[inner], 1) or not all(
@@ -149,8 +161,7 @@ def _accumulate(
 def _reduce(nest: LoopNest, point: Point, lanes: Lanes) -> None:
     """Each lane reduces one output, in the loops' own order."""
     sizes = nest.sizes[nest.parallel_count :]
-    summed = range(nest.parallel_count, len(nest.sizes))
-    if not all(view.is_uniform(axis) for view in nest.outputs for axis in summed):
+    if not nest.outputs_stay_put:
         _each_row(sizes, 0, product(sizes), lambda at: nest.step([*point, *at], lanes))
         return
 

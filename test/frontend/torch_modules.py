@@ -63,17 +63,34 @@ class Gated(nn.Module):
         return torch.cat([hidden, hidden[..., ::2].tanh()], dim=-1), hidden.argmax(-1)
 
 
+class SelfAttention(nn.Module):
+    """With two dynamic sizes, its views are exported as `tensor.reshape`."""
+
+    def forward(self, x):
+        scores = x.float() @ x.float().transpose(-1, -2) / 4
+        return scores.softmax(-1).to(torch.bfloat16).float() @ x.float()
+
+
+class MatrixVector(nn.Module):
+    def forward(self, matrix, vector):
+        return matrix.float() @ vector.float()
+
+
 def cases():
-    """By name: the module, its inputs, which axis 0 are dynamic, and the MFMAs it should get."""
+    """By name: the module, its inputs, their dynamic axes, and the MFMA types it should get."""
     torch.manual_seed(0)
     heads = tuple(torch.randn(2, 3, 17, 16).to(torch.bfloat16) for _ in range(3))
+    matrix, vector = torch.randn(6, 90).to(FP8), torch.randn(90).to(FP8)
+    fp8, bf16 = {"fp8_fp8"}, {"bf16"}
     return {
-        "per_row": (DynamicLinear(72, 50), (torch.randn(33, 72),), False, ["fp8_fp8"]),
-        "rank_3": (DynamicLinear(40, 24), (torch.randn(3, 9, 40),), False, ["fp8_fp8"]),
-        "dynamic_batch": (DynamicLinear(40, 24), (torch.randn(5, 9, 40),), True, ["fp8_fp8"]),
-        "attention": (Attention(), heads, False, ["bf16"] * 2),
-        "dynamic_attention": (Attention(), heads, True, ["bf16"] * 2),
-        "block": (Block(), (torch.randn(2, 11, 32),), False, ["bf16"] * 2 + ["fp8_fp8"] * 4),
-        "dynamic_block": (Block(), (torch.randn(3, 11, 32),), True, ["bf16"] * 2 + ["fp8_fp8"] * 4),
-        "gated": (Gated(), (torch.randn(2, 7, 21).to(torch.bfloat16),), False, ["bf16"] * 2),
+        "per_row": (DynamicLinear(72, 50), (torch.randn(33, 72),), [], fp8),
+        "rank_3": (DynamicLinear(40, 24), (torch.randn(3, 9, 40),), [], fp8),
+        "dynamic_batch": (DynamicLinear(40, 24), (torch.randn(5, 9, 40),), [0], fp8),
+        "matrix_vector": (MatrixVector(), (matrix, vector), [], fp8),
+        "attention": (Attention(), heads, [], bf16),
+        "dynamic_attention": (Attention(), heads, [0], bf16),
+        "dynamic_sequence": (SelfAttention(), heads[:1], [0, 2], bf16),
+        "block": (Block(), (torch.randn(2, 11, 32),), [], fp8 | bf16),
+        "dynamic_block": (Block(), (torch.randn(3, 11, 32),), [0], fp8 | bf16),
+        "gated": (Gated(), (torch.randn(2, 7, 21).to(torch.bfloat16),), [], bf16),
     }
