@@ -46,14 +46,19 @@ def map_elements(
 
 
 def elementwise(op: ir.Operation) -> Sequence[ir.Value] | None:
-    """A cast of a tensor."""
-    if not isinstance(op.result.type, ir.RankedTensorType):
+    """A cast or an arithmetic op on tensors."""
+    if len(op.results) != 1 or not isinstance(op.operands[0].type, ir.RankedTensorType):
         return None
 
     def compute(*values: Val) -> ir.Value:
         return rebuild(op, values, [op.result.type.element_type])[0]
 
     return [map_elements(compute, list(op.operands), op.result.type)]
+
+
+def bitcast(op: ir.Operation) -> Sequence[ir.Value]:
+    type = op.result.type
+    return [map_elements(lambda value: value.bitcast(type.element_type), list(op.operands), type)]
 
 
 def splat(op: ir.Operation) -> Sequence[ir.Value]:

@@ -32,6 +32,12 @@ class LoopNest:
     def views(self) -> tuple[View, ...]:
         return self.inputs + self.outputs
 
+    @property
+    def outputs_stay_put(self) -> bool:
+        """Whether each output is one element for the whole of a reduction."""
+        loops = range(self.parallel_count, len(self.sizes))
+        return all(view.is_uniform(axis) for view in self.outputs for axis in loops)
+
     def load_inputs(self, point: Point, lanes: Lanes) -> list[Val]:
         return [lanes.load(view, point) for view in self.inputs]
 

@@ -8,13 +8,18 @@ from mlir import ir
 
 from narrowfloat.dialect.traversal import defined_values, nested_ops
 from narrowfloat.dialect.verification import CHECKS
-from narrowfloat.lowering import decompose
-from narrowfloat.lowering.rewriting import apply_rules, attributes_of, mark_parameter
+from narrowfloat.lowering import decompose, tensors
+from narrowfloat.lowering.rewriting import Rule, apply_rules, attributes_of, mark_parameter
 from narrowfloat.lowering.values import integer
 from narrowfloat.passes.base import Pass, run_upstream
 
 _STAND_IN = "builtin.unrealized_conversion_cast"
 _REAL_NAME = "narrow.op"
+_MENDS: dict[str, Rule] = {
+    "func.return": tensors.separate_results,
+    "tensor.concat": tensors.concat_without_empties,
+    "tensor.pad": tensors.pad_without_source,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Bufferize(Pass):
             for function in nested_ops(root, {"func.func"}):
                 _protect_arguments(function)
                 _keep_manual_deallocation(function)
+            apply_rules(root, _MENDS)
             with _narrow_ops_pure(root):
                 run_upstream(
                     root,

@@ -13,12 +13,14 @@ from narrowfloat.lowering.generic import (
     Operand,
     dimension,
     dimensions,
+    dynamic_sizes,
     evaluate_index,
     loops_in,
     mixed_values,
 )
 from narrowfloat.lowering.rewriting import Rule, apply_rules, rebuild
-from narrowfloat.lowering.values import Index, Val, index, product, select
+from narrowfloat.lowering.tensors import padding_of
+from narrowfloat.lowering.values import Index, Val, emit, index, product, select
 from narrowfloat.passes.base import Pass
 
 
@@ -37,6 +39,9 @@ class InsertGuards(Pass):
         rules |= dict.fromkeys(("tensor.extract_slice", "tensor.insert_slice"), _check_slice)
         rules |= dict.fromkeys(("tensor.extract", "tensor.insert"), _check_indices)
         rules |= {"memref.subview": _check_slice, "tensor.concat": _check_concatenation}
+        copies = ("memref.copy", "bufferization.materialize_in_destination")
+        rules |= dict.fromkeys(copies, _check_copy)
+        rules |= {"tensor.reshape": _check_reshape, "tensor.pad": _check_padding}
         rules["linalg.generic"] = _check_loop_sizes
         apply_rules(root, {name: _on_host(rule) for name, rule in rules.items()})
 
@@ -119,6 +124,30 @@ def _check_concatenation(op: ir.Operation) -> None:
             _require_equal(dimension(other, position), dimension(first, position), message)
 
 
+def _check_copy(op: ir.Operation) -> None:
+    for position, (size, other) in enumerate(zip(*map(dimensions, op.operands))):
+        _require_equal(size, other, f"dimension {position} must be the same on both sides")
+
+
+def _check_reshape(op: ir.Operation) -> None:
+    source, shape = op.operands
+    sizes = [
+        emit("tensor.extract", shape.type.element_type, shape, index(position))
+        if size is None
+        else size
+        for position, size in enumerate(shape_of(op.result))
+    ]
+    count = product([s if isinstance(s, int) else s.resize(64).to_index() for s in sizes])
+    _require_equal(count, product(dimensions(source)), "a reshape must keep the number of elements")
+
+
+def _check_padding(op: ir.Operation) -> None:
+    for position, amounts in enumerate(zip(*padding_of(op))):
+        for amount in amounts:
+            if not isinstance(amount, int) or amount < 0:
+                require(index(amount) >= 0, f"the padding of dimension {position} is negative")
+
+
 def _check_slice(op: ir.Operation) -> None:
     whole, *dynamic = list(op.operands)[op.name == "tensor.insert_slice" :]
     remaining = iter(dynamic)
@@ -132,6 +161,10 @@ def _check_slice(op: ir.Operation) -> None:
             last = offset + (size - 1) * stride
             inside = offset.compare("ult", limit) & last.compare("ult", limit) & (size > 0)
             require(inside | size.eq(0), f"the slice leaves dimension {position} of {whole.type}")
+    if op.name == "tensor.insert_slice":
+        piece = op.operands[0]
+        for actual, size in zip(dynamic_sizes(dimensions(piece)), dynamic_sizes(sizes)):
+            _require_equal(actual, size, f"the {piece.type} must have the slice's sizes")
 
 
 def _check_indices(op: ir.Operation) -> None:

@@ -25,7 +25,7 @@ VECTORS_TO_1D = (
 
 UNUSABLE_SYMBOL = re.compile(r"|(llvm\.|_mlir_ciface_|\.L|\x01).*|.*[\0@].*", re.DOTALL)
 """Names that mean something else to LLVM or to a linker."""
-C_LIBRARY = {"malloc", "free", "puts", "abort", "memcpy", "memmove", "memset"}
+C_LIBRARY = {"malloc", "calloc", "free", "puts", "abort", "memcpy", "memmove", "memset"}
 
 
 @dataclass(frozen=True)

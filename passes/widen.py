@@ -37,7 +37,7 @@ class WidenArithmetic(Pass):
 
     def apply(self, root: ir.Operation) -> None:
         names = {name for name in {op.name for op in nested_ops(root)} if computes(name)}
-        rules = dict.fromkeys(names - {"arith.scaling_extf", "arith.scaling_truncf"}, _widen)
+        rules = dict.fromkeys(names - {"arith.scaling_extf", "arith.scaling_truncf"}, widen)
         apply_rules(root, rules | dict.fromkeys(ARITH_CASTS, _as_convert))
 
 
@@ -51,7 +51,7 @@ def _narrow_format(value: ir.Value) -> FloatFormat | None:
     return format if format and format.is_narrow else None
 
 
-def _widen(op: ir.Operation) -> Sequence[ir.Value] | None:
+def widen(op: ir.Operation) -> Sequence[ir.Value] | None:
     if not any(map(_narrow_format, op.operands)) or op.parent.name == "vector.mask":
         return None
     if op.name in ("math.fma", "vector.fma"):

@@ -15,7 +15,8 @@ from narrowfloat.runtime.support import support_module
 
 KEEP = "narrow.keep"
 
-_REPLACED = {"malloc": "allocate", "free": "release", "puts": "fail", KEEP: "keep"}
+_REPLACED = {"malloc": "allocate", "calloc": "allocate_zeros", "free": "release"}
+_REPLACED |= {"puts": "fail", KEEP: "keep"}
 _METH_FASTCALL = 0x80
 _library_numbers = itertools.count()
 

@@ -1,7 +1,7 @@
 """The native code between Python and a compiled entry.
 
 It releases the GIL, and keeps a list of what the call allocates, so that a failed check can
-unwind to here and leak nothing. Compiled code reaches it as `malloc`, `free` and `puts`.
+unwind to here and leak nothing. Compiled code reaches it as C's allocator and `puts`.
 """
 
 import mmap
@@ -62,7 +62,8 @@ class _Function(ir.IRBuilder):
 def support_module(thread_key: int) -> str:
     """`thread_key` is the pthread key under which each thread finds its call's state."""
     module, key = ir.Module("support"), _WORD(thread_key)
-    for define in (_define_allocate, _define_release, _define_keep, _define_fail, _define_call):
+    memory = (_define_allocate, _define_allocate_zeros, _define_release, _define_keep)
+    for define in (*memory, _define_fail, _define_call):
         define(module, key)
     return str(module)
 
@@ -84,6 +85,16 @@ def _define_allocate(module: ir.Module, key: ir.Constant) -> None:
     f.link(node, f.get(state, _NEXT))
     f.link(state, node)
     f.ret(f.at(node, HEADER_BYTES))
+
+
+def _define_allocate_zeros(module: ir.Module, _: ir.Constant) -> None:
+    """LLVM turns a `malloc` that is then filled with zeros into `calloc`."""
+    f = _Function(module, "allocate_zeros", _POINTER, _WORD, _WORD)
+    size = f.mul(*f.arguments)
+    memory = f.call_named("allocate", _POINTER, size)
+    with f.if_then(f.icmp_unsigned("!=", memory, _NULL)):
+        f.call_named("memset", _POINTER, memory, _INT(0), size)
+    f.ret(memory)
 
 
 def _define_release(module: ir.Module, _: ir.Constant) -> None:

@@ -12,12 +12,14 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import linalg
 
+from narrowfloat.dialect.formats import carrier
 from narrowfloat.dialect.traversal import block_ops, defining_op, nested_ops
 from narrowfloat.simulator.control_ops import affine_function
+from narrowfloat.simulator.elementwise_ops import float_format
 from narrowfloat.simulator.evaluator import Evaluator
 from narrowfloat.simulator.interpreter import Body, Fault, Rules, Step, packed, setting
 from narrowfloat.simulator.memory import MemRef
-from narrowfloat.simulator.numbers import Array
+from narrowfloat.simulator.numbers import Array, as_f64, round_to
 from narrowfloat.simulator.reductions import ANY_ORDER, contraction, reduction, sliced
 
 LINALG = Rules()
@@ -214,20 +216,24 @@ def _structured(op: ir.Operation, machine: Evaluator) -> Step:
 
 @LINALG("linalg.softmax")
 def _softmax(op: ir.Operation, machine: Evaluator) -> Step:
-    """As upstream decomposes it: every step is an op on the element type."""
-    type, axes = op.operands[0].type, [setting(op, "dimension")]
+    """Computed in f32, or in f64 if that is the element type, and rounded once."""
+    axes, format = [setting(op, "dimension")], float_format(op.operands[0].type)
+    wide = carrier(format)
+    type = ir.Type.parse(wide.name, op.context)
     subtract, exp, divide = (
         machine.function(name, type) for name in ("arith.subf", "math.exp", "arith.divf")
     )
     largest, add = (reduction(machine, name, type) for name in ("arith.maxnumf", "arith.addf"))
+    widen = machine.lift(lambda x: round_to(as_f64(elements(x), format), wide))
+    narrow = machine.lift(lambda x: round_to(as_f64(x, wide), format))
 
     def step(source: Any, target: Any) -> Any:
-        values = machine.lift(elements)(source)
+        values = widen(source)
         shape = machine.settle(values).shape
         if 0 in shape:
             return target
         powers = exp(subtract(values, largest(None, [values], axes, shape)))
-        result = divide(powers, add(None, [powers], axes, shape))
+        result = narrow(divide(powers, add(None, [powers], axes, shape)))
         return result if len(op.results) else machine.lift(MemRef.assign)(target, result)
 
     return step

@@ -86,6 +86,8 @@ def _per_element(name: str, shape: tuple[int, ...], k_first: bool, scale: Array)
 def _scaled_matmul(op: ir.Operation, machine: Evaluator) -> Step:
     split, k_first = segments(op), not ScaledMatmul.read(op).transpose_b
     types, multiply = [value.type for value in op.operands], ranges.pointwise(np.multiply, f64)
+    is_double = format_of(op.result.type) == f64
+    summed_in = ir.F32Type.get(op.context) if is_double else op.result.type
 
     def scaled(name: str, matrix: Any, scales: Any, k_first: bool) -> Any:
         matrix = machine.lift(np.transpose)(matrix) if k_first else matrix
@@ -100,7 +102,8 @@ def _scaled_matmul(op: ir.Operation, machine: Evaluator) -> Step:
             raise Fault("has operands whose sizes disagree")
         start = machine.lift(lambda row: row[:, None])(bias[0]) if bias else np.float64(0)
         a = machine.lift(lambda rows: rows[:, None])(a)
-        result = machine.product_sum(start, a, b, [2], (m, n, k), op.result.type)
+        result = machine.product_sum(start, a, b, [2], (m, n, k), summed_in)
+        result = machine.widened(result, summed_in) if is_double else result
         return machine.lift(lambda values: values[..., 0])(result)
 
     return step

@@ -23,7 +23,7 @@ def emit_kernel(nest: LoopNest, target: GpuTarget) -> None:
         return
     if len(nest.sizes) == nest.parallel_count:
         _emit_per_thread("elementwise", nest)
-    elif nest.body.combiners and _outputs_stay_put(nest):
+    elif nest.body.combiners and nest.outputs_stay_put:
         emit_reduction(nest, nest.body.combiners, target)
     else:
         remark(
@@ -31,12 +31,6 @@ def emit_kernel(nest: LoopNest, target: GpuTarget) -> None:
             "each thread runs a whole reduction in order, as another order could change its result",
         )
         _emit_per_thread("reduce_in_order", nest)
-
-
-def _outputs_stay_put(nest: LoopNest) -> bool:
-    """Whether each output is one element for the whole of a reduction."""
-    loops = range(nest.parallel_count, len(nest.sizes))
-    return all(view.is_uniform(axis) for view in nest.outputs for axis in loops)
 
 
 def _emit_per_thread(name: str, nest: LoopNest) -> None:
@@ -79,7 +73,7 @@ def _run_in_order(nest: LoopNest, outer: Point, lanes: Lanes) -> None:
     sizes = nest.sizes[nest.parallel_count :]
     if not sizes:
         nest.step(outer, lanes)
-    elif not _outputs_stay_put(nest):
+    elif not nest.outputs_stay_put:
         with loop(0, product(sizes)) as position:
             nest.step([*outer, *delinearize(position, sizes)], lanes)
     else:
