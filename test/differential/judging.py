@@ -1,0 +1,102 @@
+"""Runs a program on one target and judges it, in a process that may crash or hang."""
+
+import ctypes
+import faulthandler
+import mmap
+import multiprocessing
+import signal
+import traceback
+
+import numpy as np
+from running import GPU_TARGETS, execute
+
+import narrowfloat as nf
+from narrowfloat.dialect.definition import new_context
+from narrowfloat.dialect.parsing import parse_module
+from narrowfloat.simulator.comparison import compare
+
+TIME_LIMIT = 120
+"""Seconds after which a program counts as hanging."""
+
+_LIBC = ctypes.CDLL(None)
+_M_PERTURB = -6
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(
+    [
+        "pytest",
+        *(f"narrowfloat.{name}" for name in ("program", "runtime.gpu", "passes.outline")),
+        *(f"narrowfloat.simulator.{name}" for name in ("comparison", "device")),
+        *(f"narrowfloat.lowering.{name}" for name in ("amdgpu.gemm", "amdgpu.loops", "cpu.matmul")),
+    ]
+)
+
+
+def _fenced(array):
+    """A copy that ends at a page which cannot be touched, so that an overrun crashes."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    _LIBC.mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE), 0)
+    copy = np.ndarray(array.shape, array.dtype, memory, size - array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def _placed(array, parameter):
+    """The array to pass. Where the type allows it, its rows have gaps between them."""
+    if parameter.strides is None:
+        return _fenced(array)
+    step = parameter.strides[-1] or 2
+    length = array.shape[-1] * step
+    view = _fenced(np.zeros((*array.shape[:-1], length + 3), array.dtype))[..., 3::step]
+    view[...] = array
+    return view
+
+
+def check(case, target):
+    """Fails unless `main` gives what its source says, and leaves its tensors as they were."""
+    program = nf.compile(case.text, target)
+    parameters = program.signatures["main"].arguments
+    given = list(map(_placed, case.arguments, parameters))
+    results = execute(program, target, "main", *given)
+    results = results if isinstance(results, tuple) else () if results is None else (results,)
+    for number, (before, after) in enumerate(zip(case.arguments, given)):
+        if parameters[number].kind != "memref":
+            assert before.tobytes() == after.tobytes(), f"argument {number} was modified"
+    module = parse_module(case.text, context=new_context())
+    for comparison in compare(module, "main", case.arguments, results, actual_arguments=given):
+        assert comparison.ok, str(comparison)
+    if target in GPU_TARGETS:
+        assert program.object_code.startswith(b"\x7fELF")
+
+
+def _report(case, target, connection):
+    faulthandler.enable()
+    signal.alarm(TIME_LIMIT)
+    # glibc then fills new and freed memory with a pattern, so that reading either shows.
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_PERTURB, 0xA5)
+    try:
+        check(case, target)
+    except Exception:
+        connection.send(traceback.format_exc(-4))
+    else:
+        connection.send(None)
+
+
+def fault_of(case, target):
+    """What went wrong, or None."""
+    receiver, sender = _PROCESSES.Pipe(duplex=False)
+    process = _PROCESSES.Process(target=_report, args=(case, target, sender))
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        process.join()
+        if process.exitcode == -signal.SIGALRM:
+            return f"still running after {TIME_LIMIT} s"
+        return f"the process died with status {process.exitcode}"
+    finally:
+        receiver.close()
+        process.join()
