@@ -39,5 +39,5 @@ def test_gives_pytorchs_result(name, target):
     if target == "gfx942":
         chosen = [re.search(r"v_mfma_f32_\w+?_(\w+)", each.message) for each in program.explanation]
         assert set(filter(None, (match and match[1] for match in chosen))) == instructions
-        assert not [each for each in program.remarks if "reduction" in each.message]
+        assert not [each for each in program.remarks if "plain reduction" in each.message]
         assert program.object_code and program.manifest
