@@ -10,6 +10,8 @@ MAX_BYTES = 1 << 30
 MAX_NESTING = 256
 """Of brackets of all kinds, and of aliases once they are expanded."""
 MAX_RANK = 64
+MAX_VECTOR_ELEMENTS = 4096
+"""Checked when lowering. LLVM takes more than linear time for longer vectors."""
 MAX_AFFINE_OPERATORS = 1000
 MAX_ALIAS_EXPANSION = 1_000_000
 """How many attributes or types one alias may stand for."""

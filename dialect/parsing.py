@@ -30,6 +30,8 @@ _MALFORMED_LIST = re.compile(
     rb"(?!array<|\[\s*+(?:\d{1,9}\s*+(?:,\s*+\d{1,9}\s*+)*+)?\])"
 )
 
+_UNRANKED = "MLIR cannot verify an op on a tensor with no rank; `tensor.cast` it to one"
+
 _HINTS = {
     r"linalg\.(batch_)?matmul_transpose_[ab]": (
         "MLIR 22 removed this op; `indexing_maps` on linalg.matmul and linalg.batch_matmul "
@@ -100,6 +102,9 @@ def check_built_module(module: ir.Module) -> None:
         level = [inner for op in level for inner in child_ops(op)]
     if level:
         raise error_at(level[0].location, f"regions are nested past the limit of {MAX_NESTING}")
+    for op in nested_ops(module.operation, {"arith.extf", "arith.truncf"}):
+        if any(isinstance(operand.type, ir.UnrankedTensorType) for operand in op.operands):
+            raise error_at(op.location, _UNRANKED)
     with mlir_errors():
         module.operation.verify()
 
@@ -134,8 +139,7 @@ def _check_fragile_syntax(text: bytes, skeleton: bytes, name: str) -> None:
         raise SourceError(_with_hint(error, _syntax_hint(error, skeleton)))
     # So does the verifier of arith's casts, on a tensor with no rank.
     if (found := re.search(rb"tensor\s*+<\s*+\*", skeleton)) and not is_safe_to_read(text):
-        message = "MLIR cannot verify an op on a tensor with no rank; `tensor.cast` it to one"
-        raise SourceError(Diagnostic("error", message, name, line_at(skeleton, found.start()), 1))
+        raise SourceError(Diagnostic("error", _UNRANKED, name, line_at(skeleton, found.start()), 1))
 
 
 def _parse_bytecode(data: bytes, name: str, context: ir.Context) -> ir.Module:

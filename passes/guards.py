@@ -26,7 +26,7 @@ from narrowfloat.passes.base import Pass
 
 @dataclass(frozen=True)
 class InsertGuards(Pass):
-    """Checks dynamic sizes, slices and tensor indices at run time, and keeps integer division
+    """Checks dynamic sizes, slices and indices at run time, and keeps integer division
     from trapping."""
 
     name = "narrow-insert-guards"
@@ -38,6 +38,7 @@ class InsertGuards(Pass):
         rules |= dict.fromkeys(("tensor.expand_shape", "memref.expand_shape"), _check_expansion)
         rules |= dict.fromkeys(("tensor.extract_slice", "tensor.insert_slice"), _check_slice)
         rules |= dict.fromkeys(("tensor.extract", "tensor.insert"), _check_indices)
+        rules |= dict.fromkeys(("memref.load", "memref.store"), _check_indices)
         rules |= {"memref.subview": _check_slice, "tensor.concat": _check_concatenation}
         copies = ("memref.copy", "bufferization.materialize_in_destination")
         rules |= dict.fromkeys(copies, _check_copy)
@@ -168,7 +169,7 @@ def _check_slice(op: ir.Operation) -> None:
 
 
 def _check_indices(op: ir.Operation) -> None:
-    tensor, *indices = list(op.operands)[op.name == "tensor.insert" :]
-    for position, (value, size) in enumerate(zip(indices, dimensions(tensor))):
-        message = f"the index is outside dimension {position} of {tensor.type}"
+    whole, *indices = list(op.operands)[op.name in ("tensor.insert", "memref.store") :]
+    for position, (value, size) in enumerate(zip(indices, dimensions(whole))):
+        message = f"the index is outside dimension {position} of {whole.type}"
         require(Val(value).compare("ult", size), message)

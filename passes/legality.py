@@ -1,5 +1,6 @@
 """The last pass of the lowering: nothing is left behind in silence."""
 
+import math
 from dataclasses import dataclass
 
 from mlir import ir
@@ -8,6 +9,7 @@ from narrowfloat.dialect.conversion import Conversion
 from narrowfloat.dialect.diagnostics import diagnostic
 from narrowfloat.dialect.errors import Diagnostic, SourceError
 from narrowfloat.dialect.formats import bf16, f16, f32
+from narrowfloat.dialect.limits import MAX_VECTOR_ELEMENTS
 from narrowfloat.dialect.ops import conversion_of
 from narrowfloat.dialect.traversal import defined_values, nested_ops
 from narrowfloat.dialect.types import element_type, format_of
@@ -51,6 +53,11 @@ def _fault(op: ir.Operation, target: Target) -> str | None:
             return f"{value.type} is still a tensor"
         if isinstance(value.type, ir.UnrankedMemRefType):
             return f"{value.type} has no rank"
+        if (
+            isinstance(value.type, ir.VectorType)
+            and math.prod(value.type.shape) > MAX_VECTOR_ELEMENTS
+        ):
+            return f"{value.type} has over {MAX_VECTOR_ELEMENTS} elements; use a tensor"
     if not computes(op.name) or _is_native_cast(conversion_of(op), target):
         return None
     for value in (*op.operands, *op.results):

@@ -25,6 +25,7 @@ VECTORS_TO_1D = (
 
 UNUSABLE_SYMBOL = re.compile(r"|(llvm\.|_mlir_ciface_|\.L|\x01).*|.*[\0@].*", re.DOTALL)
 """Names that mean something else to LLVM or to a linker."""
+_MAX_STACK_ELEMENTS = 1 << 18
 C_LIBRARY = {"malloc", "calloc", "free", "puts", "abort", "memcpy", "memmove", "memset"}
 
 
@@ -40,7 +41,7 @@ class ToLlvm(Pass):
             _follow_c_abi(function)
         for check in nested_ops(root, {"cf.assert"}):
             _locate_message(check)
-        for allocation in nested_ops(root, {"memref.alloc"}):
+        for allocation in nested_ops(root, {"memref.alloc", "memref.alloca"}):
             _check_allocation(allocation)
         storage.store_constants_as_bytes(root)
         storage.move_halves_as_integers(root)
@@ -127,6 +128,10 @@ def _check_allocation(op: ir.Operation) -> None:
         total = constant(ir.F64Type.get(), 1)
         for size in sizes:
             total = total * index(size).resize(64).cast("uitofp", total.type)
+        if op.name == "memref.alloca":
+            limit = f"over {_MAX_STACK_ELEMENTS} elements; use memref.alloc"
+            require(total <= _MAX_STACK_ELEMENTS, f"cannot put {type} on the stack: it has {limit}")
+            return
         require(total < 2.0**52, f"cannot allocate {type}: a size is negative or too large")
     with ir.InsertionPoint.after(op), op.location:
         address = Val(memref.extract_aligned_pointer_as_index(op.result))

@@ -5,7 +5,9 @@ vector result is stored in its array. A buffer's array is int64 and receives the
 the caller now owns (or 0), the data pointer, the offset, the sizes and the strides.
 """
 
-from collections.abc import Sequence
+import contextlib
+import graphlib
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import mul
 
@@ -15,13 +17,16 @@ from mlir.dialects import func, llvm
 from narrowfloat.dialect.traversal import block_ops, nested_ops
 from narrowfloat.dialect.types import dtype_of, with_element
 from narrowfloat.lowering.access import is_row_major
+from narrowfloat.lowering.control import require
 from narrowfloat.lowering.values import Val, constant, emit, integer
 from narrowfloat.lowering.vectors import vector_of
 from narrowfloat.passes.to_llvm import C_LIBRARY, UNUSABLE_SYMBOL
-from narrowfloat.runtime.jit import KEEP, entry_symbol
+from narrowfloat.runtime.jit import KEEP, STACK_DEPTH, entry_symbol
 
 # NumPy's stable ABI: these fields follow the object's header, in words.
 _DATA, _SIZES, _STRIDES = (object.__basicsize__ // 8 + word for word in (0, 2, 3))
+_RECURSION_BYTES = 256 << 10
+"""Half of the smallest stack that threads get, which is on macOS."""
 
 
 def add_entries(module: ir.Operation, names: Sequence[str]) -> None:
@@ -31,19 +36,47 @@ def add_entries(module: ir.Operation, names: Sequence[str]) -> None:
         if op.name == "func.func":
             functions[op.attributes["sym_name"].value] = op
             op.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    for name in _recursive(functions):
+        _limit_stack(functions[name])
     for name, op in functions.items():
-        is_taken = name in C_LIBRARY or name == KEEP or name.startswith("narrow.entry.")
+        is_taken = (
+            name in C_LIBRARY or name in (KEEP, STACK_DEPTH) or name.startswith("narrow.entry.")
+        )
         if len(op.regions[0].blocks) and (is_taken or UNUSABLE_SYMBOL.fullmatch(name)):
             _rename(op, f"narrow.renamed.{name.encode().hex()}", module)
     pointer = llvm.PointerType.get()
     with ir.InsertionPoint(body), module.location:
         func.FuncOp(KEEP, ([pointer], [pointer]), visibility="private")
+        func.FuncOp(STACK_DEPTH, ([], [integer(64)]), visibility="private")
         for number, name in enumerate(names):
             with functions[name].location:
                 entry = func.FuncOp(entry_symbol(number), ([pointer], []))
                 with ir.InsertionPoint(entry.add_entry_block()):
                     _call(functions[name], entry.arguments[0])
                     func.ReturnOp([])
+
+
+def _recursive(functions: Mapping[str, ir.Operation]) -> set[str]:
+    """The functions from which a chain of calls may never end."""
+    callees = {
+        name: {call.attributes["callee"].value for call in nested_ops(op, {"func.call"})}
+        for name, op in functions.items()
+    }
+    remaining, order = set(functions), graphlib.TopologicalSorter(callees)
+    with contextlib.suppress(graphlib.CycleError):
+        order.prepare()
+    while ready := order.get_ready():
+        remaining.difference_update(ready)
+        order.done(*ready)
+    return remaining
+
+
+def _limit_stack(function: ir.Operation) -> None:
+    with ir.InsertionPoint.at_block_begin(function.regions[0].blocks[0]), function.location:
+        depth = emit("func.call", integer(64), callee=ir.FlatSymbolRefAttr.get(STACK_DEPTH))
+        require(
+            depth < _RECURSION_BYTES, f"recursion took over {_RECURSION_BYTES >> 10} KiB of stack"
+        )
 
 
 def _rename(function: ir.Operation, name: str, module: ir.Operation) -> None:

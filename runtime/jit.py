@@ -13,10 +13,10 @@ from narrowfloat.lowering.targets import host
 from narrowfloat.runtime.codegen import LLVM_LOCK, target_machine
 from narrowfloat.runtime.support import support_module
 
-KEEP = "narrow.keep"
+KEEP, STACK_DEPTH = "narrow.keep", "narrow.stack_depth"
 
 _REPLACED = {"malloc": "allocate", "calloc": "allocate_zeros", "free": "release"}
-_REPLACED |= {"puts": "fail", KEEP: "keep"}
+_REPLACED |= {"puts": "fail", KEEP: "keep", STACK_DEPTH: "stack_depth"}
 _METH_FASTCALL = 0x80
 _library_numbers = itertools.count()
 

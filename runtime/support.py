@@ -63,7 +63,7 @@ def support_module(thread_key: int) -> str:
     """`thread_key` is the pthread key under which each thread finds its call's state."""
     module, key = ir.Module("support"), _WORD(thread_key)
     memory = (_define_allocate, _define_allocate_zeros, _define_release, _define_keep)
-    for define in (*memory, _define_fail, _define_call):
+    for define in (*memory, _define_stack_depth, _define_fail, _define_call):
         define(module, key)
     return str(module)
 
@@ -116,6 +116,13 @@ def _define_keep(module: ir.Module, key: ir.Constant) -> None:
     f.ret(node)
     f.position_at_end(end)
     f.ret(_NULL)
+
+
+def _define_stack_depth(module: ir.Module, key: ir.Constant) -> None:
+    """The bytes of stack in use since the call began, which is where its state lies."""
+    f = _Function(module, "stack_depth", _WORD)
+    state = f.call_named("pthread_getspecific", _POINTER, key)
+    f.ret(f.sub(f.ptrtoint(state, _WORD), f.ptrtoint(f.alloca(_BYTE), _WORD)))
 
 
 def _define_fail(module: ir.Module, key: ir.Constant) -> None:

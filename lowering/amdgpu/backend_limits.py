@@ -8,13 +8,13 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from narrowfloat.dialect.diagnostics import error_at, op_error
+from narrowfloat.dialect.limits import MAX_VECTOR_ELEMENTS
 from narrowfloat.dialect.traversal import defining_op, nested_ops
 from narrowfloat.dialect.types import format_of
 from narrowfloat.lowering.amdgpu.device_ops import PRIVATE_SPACE
 from narrowfloat.lowering.amdgpu.workgroup_ops import LDS_SPACE, is_in_lds
 from narrowfloat.lowering.targets import KIB, MAX_BLOCK_THREADS, GpuTarget
 
-MAX_VECTOR_ELEMENTS = 4096
 MAX_PRIVATE_BYTES = 64 * KIB
 """Per thread. LLVM's own limit is twice this, and has to hold spilled registers too."""
 
