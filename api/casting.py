@@ -123,8 +123,6 @@ def cast(
 
 
 def _can_write_directly(out: Array, values: Array, words: Array | None) -> bool:
-    if not out.dtype.isnative:
-        return False
     flags = out.flags
     if not (flags.carray and out.dtype.isnative):
         return False

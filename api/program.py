@@ -21,7 +21,7 @@ from narrowfloat.passes.pipeline import Lower
 from narrowfloat.passes.to_llvm import ToLlvm
 from narrowfloat.passes.verify import Verify
 from narrowfloat.runtime import cache
-from narrowfloat.runtime.arrays import Array, as_argument, laid_out
+from narrowfloat.runtime.arrays import Array, as_argument, is_ready, laid_out
 from narrowfloat.runtime.codegen import LLVM_LOCK, MachineCode, translate
 from narrowfloat.runtime.cpu import CpuExecutable
 from narrowfloat.runtime.entries import add_entries
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from narrowfloat.runtime.gpu import GpuExecutable
 
 Source: TypeAlias = str | bytes | os.PathLike[str] | ir.Module
+Execute = Callable[[str, Sequence[Array]], list[Array]]
 
 
 def compile(
@@ -139,9 +140,10 @@ class Program:
 
     def run(self, entry: str, *arguments: Any) -> Any:
         """Runs a function natively. Returns its result, a tuple of several, or None."""
-        if isinstance(self._target, GpuTarget):
-            return self._call(entry, arguments, lambda arrays: self._gpu.run(entry, arrays))
-        return self._call(entry, arguments, lambda arrays: self._cpu.run(entry, arrays))
+        return self._call(entry, arguments, self._run)
+
+    def _run(self, entry: str, arrays: Sequence[Array]) -> list[Array]:
+        return (self._gpu if isinstance(self._target, GpuTarget) else self._cpu).run(entry, arrays)
 
     def simulate(
         self, entry: str, *arguments: Any, exact: bool = True, progress: bool = False
@@ -164,16 +166,16 @@ class Program:
 
         chip, profiles = self._require_gpu("can be simulated").chip, []
 
-        def execute(arrays: list[Array]) -> list[Array]:
+        def execute(entry: str, arrays: Sequence[Array]) -> list[Array]:
             done = simulate(self._module, entry, arrays, chip, exact=exact, progress=progress)
             profiles.append(done.profile)
-            return done.results
+            # The lowered IR no longer knows that integers are a format's codes.
+            parameters = self.signatures[entry].results
+            return [array.view(each.dtype) for array, each in zip(done.results, parameters)]
 
         return self._call(entry, arguments, execute), profiles[0]
 
-    def _call(
-        self, entry: str, arguments: Sequence[Any], execute: Callable[[list[Array]], list[Array]]
-    ) -> Any:
+    def _call(self, entry: str, arguments: Sequence[Any], execute: Execute) -> Any:
         signature = self._functions.get(entry) if isinstance(entry, str) else None
         if not isinstance(signature, Signature):
             raise signature or unknown_choice("entry", entry, self.signatures)
@@ -183,20 +185,14 @@ class Program:
             raise ArgumentError(
                 f"'{entry}' takes {len(parameters)} arguments ({types}), not {len(arguments)}"
             )
-        given = [
-            as_argument(value, parameter, f"argument {number} of '{entry}'")
-            for number, (value, parameter) in enumerate(zip(arguments, parameters))
-        ]
-        arrays = list(map(laid_out, given, parameters))
-        results = execute(arrays)
-        for original, array, parameter in zip(given, arrays, parameters):
-            if parameter.written and array is not original:
-                original[...] = array
-        values = [
-            array.view(parameter.dtype)[() if parameter.kind == "scalar" else ...]
-            for array, parameter in zip(results, signature.results)
-        ]
-        return values[0] if len(values) == 1 else tuple(values) or None
+        if all(map(is_ready, arguments, parameters)):
+            results = execute(entry, arguments)
+        else:
+            results = _call_on_copies(signature, arguments, execute)
+        for position, parameter in enumerate(signature.results):
+            if parameter.kind == "scalar":
+                results[position] = results[position][()]
+        return results[0] if len(results) == 1 else tuple(results) or None
 
     def _require_gpu(self, ability: str) -> GpuTarget:
         if not isinstance(self._target, GpuTarget):
@@ -237,6 +233,23 @@ class Program:
             code = self._cpu_code(True).object_code
             cache.store(self._key, code)
         return CpuExecutable(code, self.signatures)
+
+
+def _call_on_copies(
+    signature: Signature, arguments: Sequence[Any], execute: Execute
+) -> list[Array]:
+    """Checks the arguments, and copies those that are not laid out as compiled code expects."""
+    parameters = signature.arguments
+    given = [
+        as_argument(value, parameter, f"argument {number} of '{signature.name}'")
+        for number, (value, parameter) in enumerate(zip(arguments, parameters))
+    ]
+    arrays = list(map(laid_out, given, parameters))
+    results = execute(signature.name, arrays)
+    for original, array, parameter in zip(given, arrays, parameters):
+        if parameter.written and array is not original:
+            original[...] = array
+    return results
 
 
 def unchecked_entry(program: Program) -> Callable[..., int]:

@@ -104,6 +104,22 @@ def source_format(dtype: np.dtype[Any], source: Any, what: str) -> Number:
     return format
 
 
+def is_ready(value: Any, parameter: Parameter) -> bool:
+    """A quick test for the usual argument, which needs neither `as_argument` nor `laid_out`."""
+    if type(value) is not np.ndarray or value.dtype != parameter.dtype:
+        return False
+    if parameter.strides is not None or not value.flags.carray:
+        return False
+    return value.ndim == len(parameter.shape) and _has_static_sizes(value, parameter)
+
+
+def _has_static_sizes(array: Array, parameter: Parameter) -> bool:
+    shape = array.shape
+    return shape == parameter.shape or not [
+        axis for axis, size in parameter.static_sizes if shape[axis] != size
+    ]
+
+
 def as_argument(value: Any, parameter: Parameter, what: str) -> Array:
     """Checks `value` against `parameter`. Its layout may still need `laid_out`."""
     if parameter.shape == () and type(value) in (bool, int, float) and not parameter.written:
@@ -111,14 +127,13 @@ def as_argument(value: Any, parameter: Parameter, what: str) -> Array:
     array = as_array(value, what)
     if array.dtype != parameter.dtype and not _same_elements(array.dtype, parameter):
         raise wrong_dtype(f"{what} ({parameter.text})", array.dtype, parameter.dtype)
-    if array.shape != parameter.shape:
-        if array.ndim != len(parameter.shape):
-            raise ArgumentError(
-                f"{what} must have rank {len(parameter.shape)} ({parameter.text}), "
-                f"but its shape is {array.shape}"
-            )
-        if any(size not in (None, given) for size, given in zip(parameter.shape, array.shape)):
-            raise ArgumentError(f"{what} must fit {parameter.text}, but its shape is {array.shape}")
+    if array.ndim != len(parameter.shape):
+        raise ArgumentError(
+            f"{what} must have rank {len(parameter.shape)} ({parameter.text}), "
+            f"but its shape is {array.shape}"
+        )
+    if not _has_static_sizes(array, parameter):
+        raise ArgumentError(f"{what} must fit {parameter.text}, but its shape is {array.shape}")
     if parameter.written:
         require_writable(array, value, f"{what} ({parameter.text})")
     return array

@@ -2,7 +2,7 @@
 
 An entry gets a C array of array objects: the arguments, then one array per result. A scalar or
 vector result is stored in its array. A buffer's array is int64 and receives the allocation that
-the caller now owns (or 0), the data pointer, the offset, the sizes and the strides.
+the caller now owns (or 0), the first element's address, the sizes, and the strides in bytes.
 """
 
 import contextlib
@@ -22,9 +22,8 @@ from narrowfloat.lowering.values import Val, constant, emit, integer
 from narrowfloat.lowering.vectors import vector_of
 from narrowfloat.passes.to_llvm import C_LIBRARY, UNUSABLE_SYMBOL
 from narrowfloat.runtime.jit import KEEP, STACK_DEPTH, entry_symbol
+from narrowfloat.runtime.support import ARRAY_DATA, ARRAY_SIZES, ARRAY_STRIDES
 
-# NumPy's stable ABI: these fields follow the object's header, in words.
-_DATA, _SIZES, _STRIDES = (object.__basicsize__ // 8 + word for word in (0, 2, 3))
 _RECURSION_BYTES = 256 << 10
 """Half of the smallest stack that threads get, which is on macOS."""
 
@@ -97,7 +96,7 @@ def _call(function: ir.Operation, arrays: ir.Value) -> None:
     arguments = [_argument(array, input) for array, input in zip(objects, type.inputs)]
     call = func.CallOp(list(type.results), ir.FlatSymbolRefAttr.get(name), arguments)
     for result, array in zip(call.results, objects[len(arguments) :]):
-        _deliver(Val(result), _load(array, _DATA, arrays.type))
+        _deliver(Val(result), _load(array, ARRAY_DATA, arrays.type))
 
 
 def _address(base: ir.Value, position: int, type: ir.Type) -> ir.Value:
@@ -124,10 +123,10 @@ def _stored_integer(type: ir.Type) -> ir.Type:
 
 
 def _argument(array: ir.Value, type: ir.Type) -> ir.Value:
-    data, word = _load(array, _DATA, array.type), integer(64)
+    data, word = _load(array, ARRAY_DATA, array.type), integer(64)
     if not isinstance(type, ir.MemRefType):
         return _load_value(data, type)
-    sizes, strides = (_load(array, field, array.type) for field in (_SIZES, _STRIDES))
+    sizes, strides = (_load(array, field, array.type) for field in (ARRAY_SIZES, ARRAY_STRIDES))
     item_bytes, offset = dtype_of(type).itemsize, type.get_strides_and_offset()[1]
     if not ir.ShapedType.is_dynamic_size(offset):
         data = Val(_address(data, -offset, _stored_integer(type)))
@@ -162,14 +161,25 @@ def _from_stored(bits: Val, element: ir.Type) -> Val:
     return bits.resize(element.width).bitcast(element)
 
 
+def _describe(buffer: Val) -> list[ir.Value]:
+    struct, paths = _descriptor(buffer.type)
+    descriptor, pointer = _reinterpret(buffer, struct), llvm.PointerType.get()
+    allocated, data, offset, *extents = (
+        Val(llvm.extractvalue(pointer if path[0] < 2 else integer(64), descriptor, path))
+        for path in paths
+    )
+    item_bytes, rank = dtype_of(buffer.type).itemsize, buffer.type.rank
+    return [
+        emit("func.call", pointer, allocated, callee=ir.FlatSymbolRefAttr.get(KEEP)),
+        emit("llvm.ptrtoint", offset.type, data) + offset * item_bytes,
+        *extents[:rank],
+        *(stride * item_bytes for stride in extents[rank:]),
+    ]
+
+
 def _deliver(result: Val, data: ir.Value) -> None:
     if isinstance(result.type, ir.MemRefType):
-        struct, paths = _descriptor(result.type)
-        descriptor = _reinterpret(result, struct)
-        for position, path in enumerate(paths):
-            field = llvm.extractvalue(data.type if position < 2 else integer(64), descriptor, path)
-            if position == 0:
-                field = func.CallOp([data.type], ir.FlatSymbolRefAttr.get(KEEP), [field]).result
+        for position, field in enumerate(_describe(result)):
             llvm.StoreOp(field, _address(data, position, integer(64)))
         return
     if result.shape is not None:

@@ -20,9 +20,6 @@ _REPLACED |= {"puts": "fail", KEEP: "keep", STACK_DEPTH: "stack_depth"}
 _METH_FASTCALL = 0x80
 _library_numbers = itertools.count()
 
-libc = ctypes.CDLL(None)
-libc.free.argtypes, libc.free.restype = [ctypes.c_void_p], None
-
 
 def entry_symbol(number: int) -> str:
     return f"narrow.entry.{number}"
@@ -46,37 +43,48 @@ def _link(engine: Any, object_code: bytes, exports: list[str], imports: dict[str
     return builder.link(engine, f"narrow{next(_library_numbers)}")
 
 
-@cache
-def _support() -> tuple[Any, Any, _MethodDefinition]:
-    """The JIT, the support library in it, and the definition of its `call` for Python."""
-    key = ctypes.c_ulong()
-    if libc.pthread_key_create(ctypes.byref(key), None) != 0:
-        raise NarrowError("the process has run out of thread-local keys")
-    engine = binding.create_lljit_compiler(target_machine(host()), suppress_errors=True)
-    module = binding.parse_assembly(support_module(key.value), context=binding.create_context())
-    code = target_machine(host()).emit_object(module)
-    library = _link(engine, code, ["call", *_REPLACED.values()], {})
-    return engine, library, _MethodDefinition(b"entry", library["call"], _METH_FASTCALL, None)
+class _Support:
+    """The JIT, with the support library in it."""
 
+    def __init__(self) -> None:
+        key = ctypes.c_ulong()
+        if ctypes.CDLL(None).pthread_key_create(ctypes.byref(key), None) != 0:
+            raise NarrowError("the process has run out of thread-local keys")
+        self.engine = binding.create_lljit_compiler(target_machine(host()), suppress_errors=True)
+        module = binding.parse_assembly(support_module(key.value), context=binding.create_context())
+        code = target_machine(host()).emit_object(module)
+        self.library = _link(self.engine, code, ["call", "adopt", *_REPLACED.values()], {})
+        self._methods = {
+            name: _MethodDefinition(name.encode(), self.library[name], _METH_FASTCALL, None)
+            for name in ("call", "adopt")
+        }
 
-class Library:
-    """Loaded code with `count` entries."""
-
-    def __init__(self, object_code: bytes, count: int) -> None:
-        with LLVM_LOCK:
-            engine, support, self._method = _support()
-            imports = {name: support[replacement] for name, replacement in _REPLACED.items()}
-            self._code = _link(engine, object_code, list(map(entry_symbol, range(count))), imports)
-
-    def entry(self, number: int) -> Callable[..., int]:
-        """Takes arrays, unchecked, as `entries.py` says. A nonzero result is for `failure`."""
-        pointer, python = ctypes.c_void_p, ctypes.py_object
-        new_function = ctypes.PYFUNCTYPE(python, pointer, python, python)(
+    def builtin(self, name: str, bound: Any, keeps_alive: Any) -> Callable[..., Any]:
+        """One of the library's functions as a Python function, with `bound` as its `self`."""
+        python = ctypes.py_object
+        new_function = ctypes.PYFUNCTYPE(python, ctypes.c_void_p, python, python)(
             ("PyCFunction_NewEx", ctypes.pythonapi)
         )
-        address = self._code[entry_symbol(number)]
-        # The function's module slot keeps the code loaded for as long as the function lives.
-        return new_function(ctypes.addressof(self._method), address, self._code)
+        return new_function(ctypes.addressof(self._methods[name]), bound, keeps_alive)
+
+
+_support = cache(_Support)
+
+
+def load_entries(object_code: bytes, count: int) -> list[Callable[..., int]]:
+    """They take arrays, unchecked, as `entries.py` says. A nonzero result is for `failure`."""
+    symbols = list(map(entry_symbol, range(count)))
+    with LLVM_LOCK:
+        support = _support()
+        imports = {name: support.library[replacement] for name, replacement in _REPLACED.items()}
+        code = _link(support.engine, object_code, symbols, imports)
+    return [support.builtin("call", code[symbol], keeps_alive=code) for symbol in symbols]
+
+
+def adopter() -> Callable[[Any, Any], Any]:
+    """Makes an array of a buffer result's descriptor and its dtype."""
+    with LLVM_LOCK:
+        return _support().builtin("adopt", None, None)
 
 
 def failure(message_address: int) -> SourceError:

@@ -1,6 +1,7 @@
 """What a compiled function takes and returns, as its source declared it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +29,11 @@ class Parameter:
     offset: int | None = 0
     written: bool = False
     """Whether the function may write to it, which only a memref allows."""
+
+    @cached_property
+    def static_sizes(self) -> list[tuple[int, int]]:
+        """Each with its axis."""
+        return [(axis, size) for axis, size in enumerate(self.shape) if size is not None]
 
     @property
     def is_buffer(self) -> bool:

@@ -2,14 +2,21 @@
 
 It releases the GIL, and keeps a list of what the call allocates, so that a failed check can
 unwind to here and leak nothing. Compiled code reaches it as C's allocator and `puts`.
+It also wraps returned memory as arrays, several times faster than Python can.
 """
 
+import ctypes
 import mmap
 
+import numpy as np
 from llvmlite import ir
 
 _WORD, _INT, _BYTE, _POINTER = ir.IntType(64), ir.IntType(32), ir.IntType(8), ir.PointerType()
 _VOID, _NULL = ir.VoidType(), ir.Constant(_POINTER, None)
+
+# NumPy's stable ABI: where an array object keeps these, in words, and slots of its C API.
+ARRAY_DATA, ARRAY_SIZES, ARRAY_STRIDES = (object.__basicsize__ // 8 + word for word in (0, 2, 3))
+_NEW_FROM_DESCR, _SET_BASE_OBJECT, _WRITEABLE = 94, 282, 0x400
 
 HEADER_BYTES = 64
 """Ahead of each allocation: the previous and the next one. A call's state starts the same way."""
@@ -28,6 +35,13 @@ class _Function(ir.IRBuilder):
         type = ir.FunctionType(result, [argument.type for argument in arguments])
         callee = self.module.globals.get(name) or ir.Function(self.module, type, name)
         return self.call(callee, arguments)
+
+    def call_address(self, address: ir.Value, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        address.type = ir.FunctionType(result, [each.type for each in arguments]).as_pointer()
+        return self.call(address, arguments)
+
+    def pointer(self, address: int) -> ir.Value:
+        return self.inttoptr(_WORD(address), _POINTER)
 
     def at(self, base: ir.Value, offset: int) -> ir.Value:
         return self.gep(base, [_WORD(offset)], source_etype=_BYTE)
@@ -65,6 +79,7 @@ def support_module(thread_key: int) -> str:
     memory = (_define_allocate, _define_allocate_zeros, _define_release, _define_keep)
     for define in (*memory, _define_stack_depth, _define_fail, _define_call):
         define(module, key)
+    _define_adopt(module)
     return str(module)
 
 
@@ -147,11 +162,40 @@ def _define_call(module: ir.Module, key: ir.Constant) -> None:
     jumped = f.call_named("_setjmp", _INT, f.at(state, _JUMP_BUFFER))
     module.globals["_setjmp"].attributes.add("returns_twice")
     with f.if_then(f.icmp_signed("==", jumped, _INT(0))):
-        entry.type = ir.FunctionType(_VOID, [_POINTER]).as_pointer()
-        f.call(entry, [f.arguments[1]])
+        f.call_address(entry, _VOID, f.arguments[1])
     node, again = f.each_allocation(state)
     f.call_named("free", _VOID, node)
     f.branch(again)
     f.position_at_end(f.function.blocks[-1])
     f.call_named("PyEval_RestoreThread", _VOID, thread)
     f.ret(f.call_named("PyLong_FromVoidPtr", _POINTER, f.get(state, _MESSAGE)))
+
+
+def _numpy_function(slot: int) -> int:
+    unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    return unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)[slot]
+
+
+def _define_adopt(module: ir.Module) -> None:
+    """A METH_FASTCALL function from a result's descriptor and dtype to an array. Memory that the
+    caller owns becomes the array's base, and is freed with it."""
+    f = _Function(module, "free_capsule", _VOID, _POINTER)
+    f.call_named("free", _VOID, f.call_named("PyCapsule_GetPointer", _POINTER, *f.arguments, _NULL))
+    f.ret_void()
+    free_capsule = f.function
+
+    f = _Function(module, "adopt", _POINTER, _POINTER, _POINTER, _WORD)
+    descriptor, dtype = f.get(f.arguments[1], 0), f.get(f.arguments[1], 8)
+    words = f.get(descriptor, 8 * ARRAY_DATA)
+    owned, first, sizes = f.get(words, 0), f.get(words, 8), f.at(words, 16)
+    length = f.load(f.get(descriptor, 8 * ARRAY_SIZES), typ=_WORD)
+    rank = f.sub(f.lshr(length, _WORD(1)), _WORD(1))
+    layout = (f.trunc(rank, _INT), sizes, f.gep(sizes, [rank], source_etype=_WORD), first)
+    f.call_named("Py_IncRef", _VOID, dtype)
+    new, type = f.pointer(_numpy_function(_NEW_FROM_DESCR)), f.pointer(id(np.ndarray))
+    array = f.call_address(new, _POINTER, type, dtype, *layout, _INT(_WRITEABLE), _NULL)
+    with f.if_then(f.and_(*(f.icmp_unsigned("!=", each, _NULL) for each in (owned, array)))):
+        capsule = f.call_named("PyCapsule_New", _POINTER, owned, _NULL, free_capsule)
+        f.call_address(f.pointer(_numpy_function(_SET_BASE_OBJECT)), _INT, array, capsule)
+    f.ret(array)
