@@ -7,6 +7,8 @@ from functools import cached_property
 from mlir import ir
 from mlir.dialects import vector
 
+from narrowfloat.dialect.formats import FloatFormat
+from narrowfloat.dialect.ops import before_widening, read_conversion
 from narrowfloat.dialect.traversal import defining_op, users
 from narrowfloat.dialect.types import format_of, with_element
 from narrowfloat.lowering.access import Lanes, flatten
@@ -50,6 +52,15 @@ class Combiner:
             wide = [_apply(self.widen, [value]) for value in (first, second)]
             return _apply(self.narrow, [_apply(self.op, wide)])
         return _apply(self.op, [first, second])
+
+
+def _forgets_overflow(extremum: ir.Operation, narrow: ir.Operation) -> bool:
+    """Whether a term can overflow to a NaN that the next step drops, so that the order shows."""
+    format = read_conversion(narrow).result
+    if "numf" not in extremum.name or not isinstance(format, FloatFormat) or format.has_infinity:
+        return False
+    terms = (format_of(before_widening(term).type) for term in extremum.operands)
+    return not all(term and format.holds(term) for term in terms)
 
 
 def _apply(op: ir.Operation, operands: Sequence[Val]) -> Val:
@@ -106,7 +117,7 @@ class Body:
             rounds = format is not None and format.is_narrow and _NEUTRAL[names[0]] is not None
             return None if rounds else Combiner(chain[0], None, None)
         if names[::2] == ["narrow.convert"] * 2 and _NEUTRAL.get(names[1], 0) is None:
-            is_plain = "rounding" not in chain[2].attributes
+            is_plain = "rounding" not in chain[2].attributes and not _forgets_overflow(*chain[1:])
             return Combiner(chain[1], chain[0], chain[2]) if is_plain else None
         return None
 

@@ -173,6 +173,11 @@ def softmax(op: ir.Operation) -> Sequence[ir.Value] | None:
 def vector_contract(op: ir.Operation) -> Sequence[ir.Value] | None:
     """Passes the vectors through memory, so that the same kernels serve."""
     is_sum = "kind" not in op.attributes or "add" in str(op.attributes["kind"])
+    if isinstance(element := element_type(op.result.type), ir.IntegerType):
+        factors = [
+            Val(factor).resize(element.width, signed=True) for factor in list(op.operands)[:2]
+        ]
+        return rebuild(op, [*factors, op.operands[2]], [op.result.type])
     if not is_sum or any(format_of(operand.type) is None for operand in op.operands):
         return None
     if in_kernel(op) or any(

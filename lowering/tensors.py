@@ -14,7 +14,7 @@ from narrowfloat.lowering.generic import (
     empty,
     mixed_values,
 )
-from narrowfloat.lowering.values import Index, index
+from narrowfloat.lowering.values import Index, index, product
 
 _VIEWS = ("cast", "collapse_shape", "expand_shape", "extract_slice", "reshape")
 
@@ -56,6 +56,15 @@ def concat_without_empties(op: ir.Operation) -> Sequence[ir.Value] | None:
     sizes = dimensions(op.operands[0])
     sizes[axis] = sum(dimension(piece, axis) for piece in op.operands)
     return [cast_to(empty(sizes, type.element_type), type)]
+
+
+def collapse_of_nothing(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """Upstream would infer a static 0 for a group that the verifier wants dynamic."""
+    if 0 not in shape_of(op.operands[0]):
+        return None
+    sizes, type = dimensions(op.operands[0]), op.result.type
+    groups = [[sizes[each.value] for each in group] for group in op.attributes["reassociation"]]
+    return [cast_to(empty(list(map(product, groups)), type.element_type), type)]
 
 
 def padding_of(op: ir.Operation) -> tuple[list[Index], list[Index]]:

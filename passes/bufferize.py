@@ -17,6 +17,7 @@ _STAND_IN = "builtin.unrealized_conversion_cast"
 _REAL_NAME = "narrow.op"
 _MENDS: dict[str, Rule] = {
     "func.return": tensors.separate_results,
+    "tensor.collapse_shape": tensors.collapse_of_nothing,
     "tensor.concat": tensors.concat_without_empties,
     "tensor.pad": tensors.pad_without_source,
 }

@@ -87,6 +87,10 @@ def _recognize(op: ir.Operation) -> Sequence[ir.Value] | None:
     def body(lhs: Val, rhs: Val, initial: Val) -> list[Val]:
         return [cast_float(cast_float(initial, f32) + Val(build_product_sum(lhs, rhs)), format)]
 
+    # A loop that neither factor walks still needs an operand to give its size.
+    walked[0] |= {loop for loop, reduces in enumerate(generic.reductions) if reduces} - set.union(
+        *walked
+    )
     operands = [_as_operand(generic, factor, loops) for factor, loops in zip(factors, walked)]
     results = build_generic(operands, generic.outputs, generic.reductions, body)
     for operand in operands:
@@ -143,7 +147,7 @@ def _as_operand(generic: Generic, factor: ir.Value, walked: set[int]) -> Operand
     """A factor that the body computes, say by narrowing an input, is computed beforehand."""
     inputs = _inputs_of(generic, factor)
     operand = inputs.get(factor)
-    if operand and isinstance(operand.value.type, ir.ShapedType) and None not in operand.loops:
+    if operand and isinstance(operand.value.type, ir.ShapedType) and set(operand.loops) == walked:
         return operand
 
     def compute(*elements: Val) -> ir.Value:

@@ -11,9 +11,7 @@ from narrowfloat.lowering.generic import is_elementwise
 from narrowfloat.lowering.reshapes import split_reshape
 from narrowfloat.lowering.rewriting import Rule, apply_rules
 from narrowfloat.passes.base import Pass, run_upstream
-from narrowfloat.passes.widen import widen
-
-_TO_INTEGERS = [f"math.{name}" for name in ("floor", "ceil", "round", "roundeven", "trunc")]
+from narrowfloat.passes.widen import widen_unfoldable
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,6 @@ class ToLinalg(Pass):
             "vector.contract": decompose.vector_contract,
         }
         apply_rules(root, rules)
-        # Folding these aborts too, in formats whose largest value is not an integer.
-        apply_rules(root, dict.fromkeys(_TO_INTEGERS, widen))
+        widen_unfoldable(root)
         run_upstream(root, "convert-elementwise-to-linalg", "linalg-generalize-named-ops")
         apply_rules(root, {"linalg.generic": extract_to_input, "arith.divsi": size_as_affine})

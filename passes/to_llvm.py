@@ -127,7 +127,7 @@ def _check_allocation(op: ir.Operation) -> None:
         # Counted in floats, a size that is negative or overflows comes out as huge.
         total = constant(ir.F64Type.get(), 1)
         for size in sizes:
-            total = total * index(size).resize(64).cast("uitofp", total.type)
+            total = total * index(size).resize(64).cast("uitofp", total.type).max(1)
         if op.name == "memref.alloca":
             limit = f"over {_MAX_STACK_ELEMENTS} elements; use memref.alloc"
             require(total <= _MAX_STACK_ELEMENTS, f"cannot put {type} on the stack: it has {limit}")

@@ -10,7 +10,7 @@ from narrowfloat.dialect.ops import ARITH_CASTS, build_convert, conversion_of
 from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.dialect.types import format_of, mlir_type, with_element
 from narrowfloat.lowering.decompose import cast_float
-from narrowfloat.lowering.rewriting import apply_rules, rebuild
+from narrowfloat.lowering.rewriting import Rule, apply_rules, rebuild
 from narrowfloat.lowering.values import Val, select
 from narrowfloat.passes.base import Pass
 
@@ -36,9 +36,27 @@ class WidenArithmetic(Pass):
     name = "narrow-widen-arithmetic"
 
     def apply(self, root: ir.Operation) -> None:
-        names = {name for name in {op.name for op in nested_ops(root)} if computes(name)}
-        rules = dict.fromkeys(names - {"arith.scaling_extf", "arith.scaling_truncf"}, widen)
-        apply_rules(root, rules | dict.fromkeys(ARITH_CASTS, _as_convert))
+        apply_rules(root, _rules(root))
+
+
+def _rules(root: ir.Operation) -> dict[str, Rule]:
+    names = {name for name in {op.name for op in nested_ops(root)} if computes(name)}
+    rules = dict.fromkeys(names - {"arith.scaling_extf", "arith.scaling_truncf"}, _widen)
+    return {**rules, **dict.fromkeys(ARITH_CASTS, _as_convert)}
+
+
+def widen_unfoldable(root: ir.Operation) -> None:
+    """Upstream aborts when it folds to a NaN that a format lacks, or rounds to an integer in one
+    of small range. Sums and products do neither, and must still show contractions."""
+    rules = _rules(root)
+
+    def rewrite(op: ir.Operation) -> Sequence[ir.Value] | None:
+        formats = filter(None, map(_narrow_format, (*op.operands, *op.results)))
+        aborts = any(f.nan_code is None or f.max < 2**f.mantissa_bits for f in formats)
+        return rules[op.name](op) if aborts else None
+
+    names = rules.keys() - {"arith.addf", "arith.mulf", "math.fma", "vector.contract"}
+    apply_rules(root, dict.fromkeys(names, rewrite))
 
 
 def _as_convert(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -51,7 +69,7 @@ def _narrow_format(value: ir.Value) -> FloatFormat | None:
     return format if format and format.is_narrow else None
 
 
-def widen(op: ir.Operation) -> Sequence[ir.Value] | None:
+def _widen(op: ir.Operation) -> Sequence[ir.Value] | None:
     if not any(map(_narrow_format, op.operands)) or op.parent.name == "vector.mask":
         return None
     if op.name in ("math.fma", "vector.fma"):
