@@ -15,9 +15,6 @@ from narrowfloat.dialect.definition import new_context
 from narrowfloat.dialect.parsing import parse_module
 from narrowfloat.simulator.comparison import compare
 
-TIME_LIMIT = 120
-"""Seconds after which a program counts as hanging."""
-
 _LIBC = ctypes.CDLL(None)
 _M_PERTURB = -6
 
@@ -70,9 +67,9 @@ def check(case, target):
         assert program.object_code.startswith(b"\x7fELF")
 
 
-def _report(case, target, connection):
+def _report(case, target, seconds, connection):
     faulthandler.enable()
-    signal.alarm(TIME_LIMIT)
+    signal.alarm(seconds)
     # glibc then fills new and freed memory with a pattern, so that reading either shows.
     if hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_PERTURB, 0xA5)
@@ -84,10 +81,10 @@ def _report(case, target, connection):
         connection.send(None)
 
 
-def fault_of(case, target):
+def fault_of(case, target, seconds=120):
     """What went wrong, or None."""
     receiver, sender = _PROCESSES.Pipe(duplex=False)
-    process = _PROCESSES.Process(target=_report, args=(case, target, sender))
+    process = _PROCESSES.Process(target=_report, args=(case, target, seconds, sender))
     process.start()
     sender.close()
     try:
@@ -95,7 +92,7 @@ def fault_of(case, target):
     except EOFError:
         process.join()
         if process.exitcode == -signal.SIGALRM:
-            return f"still running after {TIME_LIMIT} s"
+            return f"still running after {seconds} s"
         return f"the process died with status {process.exitcode}"
     finally:
         receiver.close()
