@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cpu_casts
 import cpu_matmuls
+import cpu_start
 from cpu_peers import HAS_DOT
 from cpu_race import run
 from cpu_report import draw_chart, tables
@@ -16,6 +17,7 @@ from tqdm import tqdm
 from narrowfloat.lowering.targets import host
 
 _PEERS = ("torch", "iree-base-compiler", "ml_dtypes", "numpy")
+_START = "first call"
 
 
 def main() -> None:
@@ -29,18 +31,22 @@ def main() -> None:
     options = parser.parse_args()
     races = [*cpu_casts.races(), *cpu_matmuls.races()]
     races = [(title, make) for title, make in races if options.only.search(title)]
-    if not races or options.rounds < 1:
+    times_start = bool(options.only.search(_START))
+    if not (races or times_start) or options.rounds < 1:
         parser.error("nothing to run: no title matches, or there are no rounds")
     if options.list:
-        print(*(title for title, _ in races), sep="\n")
+        print(*(title for title, _ in races), *[_START] * times_start, sep="\n")
         return
     with threadpool_limits(1, "blas"):
         results = [run(make(title), options.rounds) for title, make in tqdm(races, disable=None)]
     machine = f"{host().llvm_cpu}, {'with' if HAS_DOT else 'without'} AVX512-BF16"
     print(f"{machine}; {', '.join(f'{name} {version(name)}' for name in _PEERS)}\n")
-    print(tables(results))
-    draw_chart(results, machine, options.chart)
-    print(f"Chart: {options.chart}")
+    if times_start:
+        print(cpu_start.table(options.rounds))
+    if results:
+        print(tables(results))
+        draw_chart(results, machine, options.chart)
+        print(f"Chart: {options.chart}")
 
 
 if __name__ == "__main__":

@@ -200,6 +200,40 @@ def test_users_format_keeps_its_least_values(format):
     np.testing.assert_array_equal(result, 5 * 2.0**100 * format.smallest_subnormal)
 
 
+def with_tail(body):
+    matrix, sums = "tensor<400x400xbf16>", "tensor<400x400xf32>"
+    program = nf.compile(f"""
+    func.func @f(%a: {matrix}, %c: {sums}) -> {sums} {{
+      %m = linalg.matmul ins(%a, %a : {matrix}, {matrix}) outs(%c : {sums}) -> {sums}
+      %d = linalg.map ins(%m, %c : {sums}, {sums}) outs(%c : {sums}) (%x: f32, %y: f32, %o: f32) {{
+        %grew = arith.cmpf ogt, %x, %y : f32
+        {body}
+      }}
+      return %d : {sums}
+    }}""")
+    a, _, c = Product(types=("bf16", "bf16", "f32")).operands(m=400, n=400, k=400)
+    return program, a, c
+
+
+def test_tail_with_control_flow_runs_on_scalars():
+    program, a, c = with_tail("""
+        %r = scf.if %grew -> f32 { scf.yield %x : f32 } else {
+          %negative = arith.negf %x : f32
+          scf.yield %negative : f32
+        }
+        linalg.yield %r : f32""")
+    sums = a.astype(np.float32) @ a.astype(np.float32) + c
+    np.testing.assert_array_equal(program.run("f", a, c), np.where(sums > c, sums, -sums))
+    assert "tail is scalar" in program.remarks[0].message
+
+
+def test_tail_that_can_fail_stays_on_the_calling_thread():
+    program, a, c = with_tail('cf.assert %grew, "shrank"\n linalg.yield %x : f32')
+    assert "pthread_create" not in program.mlir
+    with pytest.raises(nf.NarrowError, match="shrank"):
+        program.run("f", a, c)
+
+
 def test_says_what_it_chose_and_what_is_slow():
     sizes = ("m", 1), ("n", 64), ("k", 64)
     plain, strided = (
