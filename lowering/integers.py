@@ -1,11 +1,17 @@
 """The integer ends of casts."""
 
 import math
+from collections.abc import Sequence
+
+from mlir import ir
 
 from narrowfloat.dialect.conversion import IntegerFormat, Rounding
-from narrowfloat.dialect.formats import FloatFormat, f64
+from narrowfloat.dialect.formats import FloatFormat, f32, f64
 from narrowfloat.dialect.types import format_of, mlir_type
+from narrowfloat.lowering.rewriting import rebuild
 from narrowfloat.lowering.values import Val, emit, integer, select
+
+FROM_INTEGERS = ("arith.sitofp", "arith.uitofp")
 
 
 def from_integer(value: Val, source: IntegerFormat, wide: FloatFormat, result: FloatFormat) -> Val:
@@ -47,3 +53,13 @@ def _integral(value: Val, rounding: Rounding) -> Val:
             outward = value < 0 if rounding is Rounding.DOWNWARD else value > 0
             whole = select(outward & (magnitude > below), below + 1, below)
     return emit("math.copysign", value.type, whole, value)
+
+
+def keep_rounding(op: ir.Operation) -> Sequence[ir.Value] | None:
+    """Upstream merges a cast from an integer with a `truncf` of it, and so drops a rounding.
+    Adding zero keeps them apart, and costs nothing once LLVM has seen it."""
+    if format_of(op.result.type) not in (f32, f64) or isinstance(
+        op.result.type, ir.RankedTensorType
+    ):
+        return None
+    return [Val(rebuild(op, list(op.operands), [op.result.type])[0]) + 0.0]

@@ -14,6 +14,7 @@ from narrowfloat.dialect.verification import verify_op
 from narrowfloat.lowering import decompose
 from narrowfloat.lowering.casts import Method, emulated
 from narrowfloat.lowering.cpu import casts as cpu_casts
+from narrowfloat.lowering.integers import FROM_INTEGERS, keep_rounding
 from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.targets import CpuTarget, Target
 from narrowfloat.lowering.values import Val
@@ -32,6 +33,7 @@ class LowerCasts(TargetPass):
         machine = self.machine
         apply_rules(root, dict.fromkeys(CASTS, _on_elements))
         apply_rules(root, dict.fromkeys(CASTS, lambda op: _lower(op, machine)))
+        apply_rules(root, dict.fromkeys(FROM_INTEGERS, keep_rounding))
 
 
 def _on_elements(op: ir.Operation) -> Sequence[ir.Value] | None:

@@ -10,6 +10,7 @@ from narrowfloat.dialect.ops import ARITH_CASTS, build_convert, conversion_of
 from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.dialect.types import format_of, mlir_type, with_element
 from narrowfloat.lowering.decompose import cast_float
+from narrowfloat.lowering.integers import FROM_INTEGERS, keep_rounding
 from narrowfloat.lowering.rewriting import Rule, apply_rules, rebuild
 from narrowfloat.lowering.values import Val, select
 from narrowfloat.passes.base import Pass
@@ -60,8 +61,10 @@ def widen_unfoldable(root: ir.Operation) -> None:
 
 
 def _as_convert(op: ir.Operation) -> Sequence[ir.Value] | None:
-    conversion = conversion_of(op)
-    return None if conversion is None else [build_convert(op.operands[0], conversion)]
+    if conversion := conversion_of(op):
+        return [build_convert(op.operands[0], conversion)]
+    is_double = op.name in FROM_INTEGERS and format_of(op.result.type) == f64
+    return keep_rounding(op) if is_double else None
 
 
 def _narrow_format(value: ir.Value) -> FloatFormat | None:

@@ -56,7 +56,7 @@ def expand(draft):
 
 def reshape(draft):
     value = draft.source(lambda v: v.rank)
-    shape = tuple(draft.shuffled(value.shape))
+    shape = tuple(map(draft.sized, draft.shuffled(actual(value.shape))))
     sizes = draft.fresh("index", [Size(value.rank)], "tensor")
     draft.define(sizes, f"tensor.from_elements {joined(map(draft.extent, shape))} : {{}}")
     text = f"tensor.reshape {value}({sizes}) : ({types([value, sizes])}) -> {{}}"
