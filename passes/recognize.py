@@ -10,7 +10,7 @@ from narrowfloat.dialect.diagnostics import remark
 from narrowfloat.dialect.formats import f32
 from narrowfloat.dialect.ops import before_widening, build_product_sum
 from narrowfloat.dialect.traversal import defining_op, in_kernel, operands_under, users
-from narrowfloat.dialect.types import format_of
+from narrowfloat.dialect.types import format_of, shape_of
 from narrowfloat.lowering.decompose import cast_float
 from narrowfloat.lowering.fusion_plan import at, look_through, position_of, producer_of
 from narrowfloat.lowering.generic import (
@@ -80,7 +80,8 @@ def _recognize(op: ir.Operation) -> Sequence[ir.Value] | None:
         not all(walked) or (walked[0] == walked[1] and not all(generic.reductions))
     ):
         return None
-    if reason := _obstacle(generic, factors):
+    output, reductions = _with_unit_loops(generic)
+    if reason := _obstacle(generic, factors, output, reductions):
         remark(op.location, f"runs as a plain reduction rather than a matmul kernel: {reason}")
         return None
 
@@ -92,7 +93,7 @@ def _recognize(op: ir.Operation) -> Sequence[ir.Value] | None:
         *walked
     )
     operands = [_as_operand(generic, factor, loops) for factor, loops in zip(factors, walked)]
-    results = build_generic(operands, generic.outputs, generic.reductions, body)
+    results = build_generic(operands, [output], reductions, body)
     for operand in operands:
         if not generic.on_tensors and operand not in generic.inputs:
             memref.dealloc(operand.value)
@@ -129,12 +130,25 @@ def _loops_of(generic: Generic, value: ir.Value) -> set[int]:
     return loops.union(*(operand.walked for operand in _inputs_of(generic, value).values()))
 
 
-def _obstacle(generic: Generic, factors: Sequence[ir.Value]) -> str | None:
+def _with_unit_loops(generic: Generic) -> tuple[Operand, list[bool]]:
+    """The output and the loops, after each kept dimension of size 1 gets a loop of its own."""
+    output, reductions = generic.outputs[0], list(generic.reductions)
+    indices = list(output.indices)
+    for position, size in enumerate(shape_of(output.value)):
+        if size == 1 and isinstance(indices[position], ir.AffineConstantExpr):
+            indices[position] = ir.AffineDimExpr.get(len(reductions))
+            reductions.append(False)
+    return Operand(output.value, tuple(indices)), reductions
+
+
+def _obstacle(
+    generic: Generic, factors: Sequence[ir.Value], output: Operand, reductions: Sequence[bool]
+) -> str | None:
     for value in (generic.yielded[0], *factors):
         if (format := format_of(value.type)) is None or not f32.holds(format):
             return f"it computes in {value.type}"
-    parallel = [loop for loop, reduces in enumerate(generic.reductions) if not reduces]
-    written = generic.outputs[0].loops
+    parallel = [loop for loop, reduces in enumerate(reductions) if not reduces]
+    written = output.loops
     if len(written) != len(parallel) or set(written) != set(parallel):
         return "its output is not indexed by exactly its parallel loops"
     for op in generic.body:
