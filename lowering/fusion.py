@@ -6,7 +6,7 @@ from narrowfloat.dialect.diagnostics import remark
 from narrowfloat.dialect.formats import f32
 from narrowfloat.dialect.ops import build_product_sum
 from narrowfloat.dialect.traversal import block_ops, defining_op
-from narrowfloat.dialect.types import mlir_type
+from narrowfloat.dialect.types import mlir_type, shape_of
 from narrowfloat.lowering.fusion_plan import Group, Source, at, look_through, producer_of
 from narrowfloat.lowering.generic import (
     Generic,
@@ -124,7 +124,7 @@ class _Fuser:
         summed = [loop for loop, reduces in enumerate(generic.reductions) if reduces]
         self._sized_by |= {position[loop].position: (generic, loop) for loop in summed}
         # Upstream erases a generic that has an empty operand, and the tail would go with it.
-        if any(generic.static_sizes[loop] == 0 for loop in summed):
+        if any(0 in shape_of(operand.value) for operand in read):
             return constant(ir.F32Type.get(), 0)
         sources = [look_through(operand) for operand in read[:2]]
         for source in sources:
