@@ -13,7 +13,7 @@ from narrowfloat.lowering.cpu.packing import round_up
 from narrowfloat.lowering.cpu.threads import worker_count
 from narrowfloat.lowering.values import Index, Val, ceil_div, maximum, minimum, product, select
 
-_CYCLES_PER_WORKER = 1 << 18
+_CYCLES_PER_WORKER = 1 << 19
 """Less work than this does not repay starting a thread."""
 _TASKS_PER_WORKER = 4
 _COLUMN_MULTIPLE = 64

@@ -36,10 +36,10 @@ def test_threads_do_not_change_a_bit(layouts):
     product = Product(layouts)
     for sizes in [
         (300, 333, 1400),
-        (1, 2100, 2000),
-        (4, 2100, 1500),
-        (2100, 1, 2000),
-        (900, 40, 900),
+        (1, 2100, 4000),
+        (4, 2100, 3000),
+        (2100, 1, 4000),
+        (900, 40, 1900),
     ]:
         operands = rounding_operands(product, *sizes)
         assert (
@@ -49,7 +49,7 @@ def test_threads_do_not_change_a_bit(layouts):
 
 
 def test_several_python_threads_share_a_program():
-    operands = [PRODUCT.operands(m=200 + number, n=400, k=500) for number in range(6)]
+    operands = [PRODUCT.operands(m=200 + number, n=400, k=900) for number in range(6)]
     expected = [multiply(PRODUCT, 1, *each) for each in operands]
     PRODUCT.compile("host", None)
     with ThreadPoolExecutor(6) as pool:
@@ -135,7 +135,7 @@ class HeapUse(ctypes.Structure):
 def test_leaks_neither_memory_nor_threads():
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = HeapUse
-    calls = [PRODUCT.operands(m=3, n=9, k=9)] * 50 + [PRODUCT.operands(m=200, n=400, k=500)]
+    calls = [PRODUCT.operands(m=3, n=9, k=9)] * 50 + [PRODUCT.operands(m=200, n=400, k=900)]
 
     def use_after(rounds):
         for operands in calls * rounds:
