@@ -4,8 +4,17 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
-from cpu_peers import HAS_AVX2, copy_call, element, from_torch, iree_call, shaped, to_torch
-from cpu_race import AVX2, OURS, Entrant, Goal, Race
+from cpu_peers import (
+    HAS_AVX2,
+    copy_call,
+    element,
+    from_torch,
+    iree_call,
+    shaped,
+    side_by_side,
+    to_torch,
+)
+from cpu_race import AVX2, OURS, Entrant, Goal, Race, scaling_race
 
 import narrowfloat as nf
 
@@ -47,20 +56,20 @@ def _agrees(expected: np.ndarray, share: float, got: np.ndarray) -> bool:
     return np.mean(got.view(codes) == expected.view(codes)) >= share
 
 
-def _ours(name: str, x: np.ndarray, expected: np.ndarray, threads: int) -> Entrant:
+def _ours(x: np.ndarray, expected: np.ndarray, threads: int) -> Entrant:
     out, to = np.zeros_like(expected), expected.dtype
     return Entrant(
-        name, lambda: nf.cast(x, to, out=out, threads=threads), partial(_agrees, expected, 1)
+        OURS, lambda: nf.cast(x, to, out=out, threads=threads), partial(_agrees, expected, 1)
     )
 
 
-def _torch(name: str, x: np.ndarray, expected: np.ndarray, threads: int) -> Entrant:
+def _torch(x: np.ndarray, expected: np.ndarray, threads: int) -> Entrant:
     source, out = to_torch(x), to_torch(np.zeros_like(expected))
 
     def check(got: object) -> bool:
         return _agrees(expected, 1, from_torch(got, expected.dtype))
 
-    return Entrant(name, lambda: out.copy_(source), check, threads)
+    return Entrant("torch", lambda: out.copy_(source), check, threads)
 
 
 def _steps(x: np.ndarray, result: np.ndarray, spell: Callable[[np.ndarray], str]) -> str:
@@ -88,9 +97,9 @@ def _cast(source: np.dtype, result: np.dtype, size: int, goals: list[Goal], titl
     out = np.zeros_like(expected)
     iree = iree_call(_steps(x, out, partial(shaped, "tensor")), [x], out)
     entrants = [
-        _ours(OURS, x, expected, 1),
+        _ours(x, expected, 1),
         *([_avx2(x, expected)] if HAS_AVX2 else []),
-        _torch("torch", x, expected, 1),
+        _torch(x, expected, 1),
         # IREE turns some values just under the least normal into 0.
         Entrant("IREE", iree, partial(_agrees, expected, 0.99)),
         Entrant(
@@ -103,14 +112,13 @@ def _cast(source: np.dtype, result: np.dtype, size: int, goals: list[Goal], titl
 
 def _two_threads(title: str) -> Race:
     x, expected = _data(F32, E4M3, _SIZES["16M"])
-    entrants = [
-        _ours(OURS, x, expected, 2),
-        _ours("one thread", x, expected, 1),
-        _torch("torch", x, expected, 2),
-        _torch("torch, one thread", x, expected, 1),
-    ]
-    goals = [Goal(("one thread",), 1.8), Goal(("torch, one thread",), entrant="torch")]
-    return Race(title, x.size / 1e9, "Gelem/s, two threads", entrants, goals)
+
+    def entrants(threads: int) -> list[Entrant]:
+        copies = [copy_call((x.nbytes + expected.nbytes) // threads) for _ in range(threads)]
+        limit = Entrant("copy", side_by_side(copies), None)
+        return [_ours(x, expected, threads), _torch(x, expected, threads), limit]
+
+    return scaling_race(title, x.size / 1e9, "Gelem/s", entrants)
 
 
 def _tiny(title: str) -> Race:

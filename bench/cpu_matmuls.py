@@ -7,8 +7,8 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 from cpu_casts import BF16, E4M3
-from cpu_peers import HAS_AVX2, element, iree_call, peak_call, shaped, to_torch
-from cpu_race import AVX2, OURS, Entrant, Goal, Race
+from cpu_peers import HAS_AVX2, element, iree_call, peak_call, shaped, side_by_side, to_torch
+from cpu_race import AVX2, OURS, Entrant, Goal, Race, scaling_race
 
 import narrowfloat as nf
 
@@ -86,9 +86,9 @@ def races() -> Iterator[tuple[str, Callable[[str], Race]]]:
     yield "call: matmul 4x4x4", _tiny
 
 
-def _ours(name: str, problem: Problem, threads: int | None) -> Entrant:
+def _ours(problem: Problem, threads: int | None) -> Entrant:
     a, b = problem.operands(np.asarray)
-    return Entrant(name, lambda: nf.matmul(a, b, threads=threads), problem.agrees)
+    return Entrant(OURS, lambda: nf.matmul(a, b, threads=threads), problem.agrees)
 
 
 def _torch(name: str, problem: Problem, threads: int) -> Entrant:
@@ -112,7 +112,7 @@ def _matmul(problem: Problem, goal: Goal, title: str) -> Race:
     tiling = ["--iree-opt-data-tiling"] if problem.dtype == BF16 else []
     iree = iree_call(problem.linalg(), problem.stored, problem.result, tiling)
     entrants = [
-        _ours(OURS, problem, 1),
+        _ours(problem, 1),
         _torch(_TORCH, problem, 1),
         Entrant(_NUMPY, lambda: a @ b, problem.agrees),
         Entrant("IREE", iree, problem.agrees),
@@ -125,17 +125,15 @@ def _matmul(problem: Problem, goal: Goal, title: str) -> Race:
 
 
 def _two_threads(problem: Problem, title: str) -> Race:
-    entrants = [
-        _ours(OURS, problem, 2),
-        _ours("one thread", problem, 1),
-        _torch("torch", problem, 2),
-        _torch("torch, one thread", problem, 1),
-    ]
-    goals = [Goal(("one thread",), 1.8), Goal(("torch, one thread",), entrant="torch")]
-    return Race(title, problem.flops / 1e9, "GFLOP/s, two threads", entrants, goals)
+    def entrants(threads: int) -> list[Entrant]:
+        peaks = [peak_call("host", problem.flops / threads)] * threads
+        limit = Entrant("peak", side_by_side(peaks), None)
+        return [_ours(problem, threads), _torch("torch", problem, threads), limit]
+
+    return scaling_race(title, problem.flops / 1e9, "GFLOP/s", entrants)
 
 
 def _tiny(title: str) -> Race:
     problem = Problem(4, 4, 4, E4M3)
-    entrants = [_ours(OURS, problem, None), _torch("torch", problem, 1)]
+    entrants = [_ours(problem, None), _torch("torch", problem, 1)]
     return Race(title, 1e-6, "million calls/s", entrants, [Goal(("torch",), 0.5)])

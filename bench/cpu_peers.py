@@ -2,6 +2,7 @@
 
 import subprocess
 import sysconfig
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -91,6 +92,20 @@ def copy_call(moved_bytes: int) -> Callable[[], None]:
     """A copy that reads and writes `moved_bytes` in all."""
     source, target = np.ones((2, moved_bytes // 2), np.uint8)
     return lambda: np.copyto(target, source)
+
+
+def side_by_side(calls: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    """Runs calls that release the GIL on a thread each."""
+
+    def run() -> None:
+        others = [threading.Thread(target=call) for call in calls[1:]]
+        for thread in others:
+            thread.start()
+        calls[0]()
+        for thread in others:
+            thread.join()
+
+    return run
 
 
 def peak_call(target: str, flops: float) -> Callable[[], None]:

@@ -4,7 +4,7 @@ import math
 import time
 import timeit
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,6 +64,18 @@ class Result:
     ratios: list[Ratio]
 
 
+def scaling_race(
+    title: str, work: float, unit: str, entrants: Callable[[int], Sequence[Entrant]]
+) -> Race:
+    """Each of `entrants(2)` beside its twin on one thread."""
+    both, goals = [], []
+    for two, one in zip(entrants(2), entrants(1)):
+        alone = "one thread" if two.name == OURS else f"{two.name}, one thread"
+        both += [two, replace(one, name=alone)]
+        goals.append(Goal((alone,), 1.8 if two.name == OURS else None, two.name))
+    return Race(title, work, f"{unit}, two threads", both, goals)
+
+
 def run(race: Race, rounds: int) -> Result:
     """Each entrant's best time counts."""
     for entrant in race.entrants:
@@ -76,7 +88,7 @@ def run(race: Race, rounds: int) -> Result:
     ratios = []
     for goal in (goal for goal in race.goals if goal.entrant in speeds):
         peer = max(goal.peers, key=speeds.__getitem__)
-        against = peer if goal.entrant == OURS else f"{goal.entrant} / {peer}"
+        against = peer if goal.entrant == OURS else f"for {goal.entrant}"
         ratios.append(Ratio(race.title, against, speeds[goal.entrant] / speeds[peer], goal.ratio))
     return Result(race.title, race.unit, speeds, ratios)
 
