@@ -138,6 +138,11 @@ def operand_over(draft, sizes, loops, element):
     return value if value and draft.chance(0.7) else draft.argument(shape, element)
 
 
+def _broadcasts(shape, sizes):
+    pairs = zip(actual(shape), actual(sizes))
+    return len(shape) == len(sizes) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def _side_input(draft, sizes):
     """An input and its map: whole, transposed, broadcast, a scalar, or irregular."""
     loops = list(range(len(sizes)))
@@ -154,6 +159,8 @@ def _side_input(draft, sizes):
             (f"d{loop} + d0", size + sizes[0].actual + 1),
         )
         return draft.argument([draft.sized(reach)], draft.float_element()), [expression]
+    if draft.chance(0.3) and (value := draft.pick(lambda v: _broadcasts(v.shape, sizes))):
+        return value, [loop if size.actual != 1 else "0" for loop, size in enumerate(value.shape)]
     if draft.chance(0.5):
         loops = [loop for loop in draft.shuffled(loops) if draft.chance(0.6)]
     if draft.chance(0.1):

@@ -230,8 +230,10 @@ def generic_reduction(draft):
     for _ in range(draft.choose(1, 1, 2, 3)):
         own = [loop for loop in loops if loop in kept or (outputs and draft.chance(0.15))]
         maps.append(draft.shuffled(own) if draft.chance(0.2) else own)
+        if draft.chance(0.25):
+            maps[-1] = [loop if loop in own else "0" for loop in loops]
         element = draft.choose("f32", value.element if computes(value) else "bf16")
-        shape = [value.shape[loop] for loop in maps[-1]]
+        shape = [Size(1) if loop == "0" else value.shape[loop] for loop in maps[-1]]
         outputs.append(destination(draft, shape, element, [value, *outputs]))
 
     def body(element, *totals):

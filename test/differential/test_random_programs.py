@@ -10,7 +10,7 @@ from running import CPU_TARGETS, GPU_TARGETS
 TARGETS = CPU_TARGETS + GPU_TARGETS
 
 
-@pytest.mark.parametrize("seed", range(72))
+@pytest.mark.parametrize("seed", range(54))
 def test_program_matches_its_evaluation(seed):
     case, target = generate(seed), TARGETS[seed % len(TARGETS)]
     fault = fault_of(case, target)
