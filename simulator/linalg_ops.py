@@ -154,7 +154,11 @@ class _Structured:
         machine = self.machine
         sizes = loop_sizes(self.maps, [elements(machine.settle(x)).shape for x in operands])
         outputs = operands[self.first_output :]
-        if 0 in sizes:
+        # A contraction adds even an empty sum, which may turn a -0 that it starts from into +0.
+        if any(
+            size == 0 and not (self.is_contraction and loop in self.reduced)
+            for loop, size in enumerate(sizes)
+        ):
             return list(outputs)
         arguments = [
             machine.lift(partial(map.on_loops, sizes))(x) for map, x in zip(self.maps, operands)
