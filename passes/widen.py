@@ -54,10 +54,15 @@ def widen_unfoldable(root: ir.Operation) -> None:
     def rewrite(op: ir.Operation) -> Sequence[ir.Value] | None:
         formats = filter(None, map(_narrow_format, (*op.operands, *op.results)))
         aborts = any(f.nan_code is None or f.max < 2**f.mantissa_bits for f in formats)
-        return rules[op.name](op) if aborts else None
+        return rules[op.name](op) if aborts and not _has_fixed_body(op.parent) else None
 
     names = rules.keys() - {"arith.addf", "arith.mulf", "math.fma", "vector.contract"}
     apply_rules(root, dict.fromkeys(names, rewrite))
+
+
+def _has_fixed_body(op: ir.Operation) -> bool:
+    written_by_users = ("linalg.generic", "linalg.map", "linalg.reduce")
+    return op.name.startswith("linalg.") and op.name not in written_by_users
 
 
 def _as_convert(op: ir.Operation) -> Sequence[ir.Value] | None:

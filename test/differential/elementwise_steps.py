@@ -148,7 +148,7 @@ def _side_input(draft, sizes):
     loops = list(range(len(sizes)))
     if draft.chance(0.1):
         return draft.uniform(draft.float_element()), []
-    if loops and draft.chance(0.12):
+    if loops and 0 not in actual(sizes) and draft.chance(0.12):
         loop = draft.choose(*loops)
         size = sizes[loop].actual
         expression, reach = draft.choose(
