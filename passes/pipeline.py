@@ -58,7 +58,7 @@ class Lower(TargetPass):
             from narrowfloat.passes.outline import OutlineKernels
 
             return [*to_kernels, OutlineKernels(), *arithmetic, CheckLowered(target)]
-        return [*to_kernels, *arithmetic, OutlineThreads(), CheckLowered(target)]
+        return [*to_kernels, *arithmetic, OutlineThreads(target), CheckLowered(target)]
 
     def apply(self, root: ir.Operation) -> None:
         for stage in self.stages():

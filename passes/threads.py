@@ -7,6 +7,7 @@ from itertools import count
 from mlir import ir
 from mlir.dialects import llvm
 
+from narrowfloat.dialect.diagnostics import op_error
 from narrowfloat.dialect.traversal import ancestors, block_ops, defining_op, nested_ops
 from narrowfloat.lowering.cpu.pthreads import (
     call,
@@ -18,8 +19,9 @@ from narrowfloat.lowering.cpu.pthreads import (
 )
 from narrowfloat.lowering.cpu.threads import SEPARATE, WORKERS, at_function_entry
 from narrowfloat.lowering.rewriting import before
+from narrowfloat.lowering.targets import CpuTarget
 from narrowfloat.lowering.values import Val, constant, emit, integer
-from narrowfloat.passes.base import Pass
+from narrowfloat.passes.base import TargetPass
 
 _CONSTANTS = ("arith.constant", "ub.poison", "vector.constant_mask", "memref.get_global")
 
@@ -27,7 +29,7 @@ Uses = dict[ir.Value, list[tuple[ir.Operation, int]]]
 
 
 @dataclass(frozen=True)
-class OutlineThreads(Pass):
+class OutlineThreads(TargetPass):
     """Runs the parallel loops of CPU kernels on pthreads, and moves their register tiles into
     functions of their own."""
 
@@ -35,6 +37,8 @@ class OutlineThreads(Pass):
     needs_module = True
 
     def apply(self, root: ir.Operation) -> None:
+        if not isinstance(machine := self.machine, CpuTarget):
+            raise op_error(root, f"cannot take {self.name} for {self.target}, which is no CPU")
         marked: dict[ir.Operation, list[ir.Operation]] = {}
         for op in nested_ops(root, {"scf.for", "scf.execute_region"}):
             if WORKERS in op.attributes or SEPARATE in op.attributes:
@@ -42,7 +46,7 @@ class OutlineThreads(Pass):
                 marked.setdefault(module, []).append(op)
         for module, ops in marked.items():
             if any(WORKERS in op.attributes for op in ops):
-                define_run_workers(module)
+                define_run_workers(module, machine)
             for op, name in zip(ops, _free_names(module)):
                 with before(op):
                     (_run_on_threads if WORKERS in op.attributes else _call_once)(op, module, name)

@@ -209,6 +209,8 @@ int main(void) {
 }
 """
 C_LIBRARY = {"malloc", "free", "puts", "abort", "memcpy", "memmove", "memset", "sysconf"}
+C_LIBRARY |= {"sched_getcpu", "pthread_setaffinity_np", "pthread_attr_setaffinity_np"}
+C_LIBRARY |= {"pthread_attr_init", "pthread_attr_destroy"}
 C_LIBRARY |= {"pthread_create", "pthread_join", "sched_getaffinity", "__sched_cpucount"}
 
 
