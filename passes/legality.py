@@ -1,7 +1,9 @@
 """The last pass of the lowering: nothing is left behind in silence."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from mlir import ir
 
@@ -19,6 +21,7 @@ from narrowfloat.passes.widen import computes
 
 _COMMON = {"builtin", "func", "arith", "math", "index", "ub", "affine", "scf", "cf", "memref"}
 _COMMON |= {"vector", "llvm"}
+_ON_CPUS, _ON_GPUS = {"x86vector"}, {"gpu", "amdgpu", "rocdl"}
 _MAX_ERRORS = 20
 
 
@@ -31,43 +34,56 @@ class CheckLowered(TargetPass):
     def apply(self, root: ir.Operation) -> None:
         machine = self.machine
         errors: dict[str, Diagnostic] = {}
+        # Most ops share a few types, which are slow to examine.
+        for_type, for_arithmetic = cache(_type_fault), cache(_arithmetic_fault)
         for op in nested_ops(root):
-            if reason := _fault(op, machine):
+            reason = _dialect_fault(op.name, machine) or _first(for_type, defined_values(op))
+            if not reason and computes(op.name) and not _is_native_cast(conversion_of(op), machine):
+                reason = _first(for_arithmetic, [*op.operands, *op.results]) or _mode_fault(op)
+            if reason:
                 message = f"'{op.name}' op cannot be lowered for {machine.name}: {reason}"
                 errors.setdefault(str(op.location), diagnostic("error", op.location, message))
         if errors:
             raise SourceError(*list(errors.values())[:_MAX_ERRORS])
 
 
-def _fault(op: ir.Operation, target: Target) -> str | None:
-    dialect = op.name.partition(".")[0]
-    own = {"x86vector"} if isinstance(target, CpuTarget) else {"gpu", "amdgpu", "rocdl"}
-    if dialect not in _COMMON | own:
-        if op.name == "linalg.yield":
-            return None
-        if dialect in ("narrow", "linalg", "tensor", "bufferization"):
-            return "no lowering has taken it"
-        return f"the '{dialect}' dialect is not supported there"
-    for value in defined_values(op):
-        if isinstance(value.type, ir.RankedTensorType | ir.UnrankedTensorType):
-            return f"{value.type} is still a tensor"
-        if isinstance(value.type, ir.UnrankedMemRefType):
-            return f"{value.type} has no rank"
-        if (
-            isinstance(value.type, ir.VectorType)
-            and math.prod(value.type.shape) > MAX_VECTOR_ELEMENTS
-        ):
-            return f"{value.type} has over {MAX_VECTOR_ELEMENTS} elements; use a tensor"
-    if not computes(op.name) or _is_native_cast(conversion_of(op), target):
+def _first(fault: Callable[[ir.Type], str | None], values: Iterable[ir.Value]) -> str | None:
+    return next(filter(None, (fault(value.type) for value in values)), None)
+
+
+def _dialect_fault(name: str, target: Target) -> str | None:
+    dialect = name.partition(".")[0]
+    own = _ON_CPUS if isinstance(target, CpuTarget) else _ON_GPUS
+    if dialect in _COMMON or dialect in own or name == "linalg.yield":
         return None
-    for value in (*op.operands, *op.results):
-        element, format = element_type(value.type), format_of(value.type)
-        if isinstance(element, ir.FloatType) and (format is None or format.is_narrow):
-            return f"it computes on {element}"
+    if dialect in ("narrow", "linalg", "tensor", "bufferization"):
+        return "no lowering has taken it"
+    return f"the '{dialect}' dialect is not supported there"
+
+
+def _type_fault(type: ir.Type) -> str | None:
+    if isinstance(type, ir.RankedTensorType | ir.UnrankedTensorType):
+        return f"{type} is still a tensor"
+    if isinstance(type, ir.UnrankedMemRefType):
+        return f"{type} has no rank"
+    if isinstance(type, ir.VectorType) and math.prod(type.shape) > MAX_VECTOR_ELEMENTS:
+        return f"{type} has over {MAX_VECTOR_ELEMENTS} elements; use a tensor"
+    return None
+
+
+def _arithmetic_fault(type: ir.Type) -> str | None:
+    element, format = element_type(type), format_of(type)
+    is_unsupported = isinstance(element, ir.FloatType) and (format is None or format.is_narrow)
+    return f"it computes on {element}" if is_unsupported else None
+
+
+def _mode_fault(op: ir.Operation) -> str | None:
     return "it names a rounding mode" if "roundingmode" in op.attributes else None
 
 
 def _is_native_cast(conversion: Conversion | None, target: Target) -> bool:
+    if conversion is None:
+        return False
     if conversion in (Conversion(f32, f16), Conversion(f16, f32)):
         return not isinstance(target, CpuTarget) or not target.is_x86 or "f16c" in target.features
     is_bf16 = conversion == Conversion(f32, bf16)
