@@ -14,7 +14,7 @@ from narrowfloat.dialect.definition import new_context
 from narrowfloat.dialect.diagnostics import op_error, reporting
 from narrowfloat.dialect.errors import ArgumentError, Diagnostic, NarrowError, unknown_choice
 from narrowfloat.dialect.parsing import copy_module, parse_module, read_module
-from narrowfloat.dialect.traversal import block_ops
+from narrowfloat.dialect.traversal import block_ops, nested_ops
 from narrowfloat.embedding import described, is_module
 from narrowfloat.lowering.targets import CpuTarget, GpuTarget, missing_on_host
 from narrowfloat.passes.pipeline import Lower
@@ -259,6 +259,8 @@ def unchecked_entry(program: Program) -> Callable[..., int]:
 
 
 def _require_externals(module: ir.Operation) -> None:
+    for op in nested_ops(module, {"vector.print"}):
+        raise op_error(op, "needs MLIR's runner library; return the value instead")
     process = ctypes.CDLL(None)
     for op in block_ops(module.regions[0].blocks[0]):
         is_declaration = op.name in ("func.func", "llvm.func") and not len(op.regions[0].blocks)

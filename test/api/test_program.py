@@ -282,6 +282,12 @@ def test_external_functions_come_from_the_process():
         nf.compile(text.replace("NAME", "nowhere")).run("f", 1)
 
 
+def test_printing_is_refused_at_its_line():
+    program = nf.compile("func.func @f(%x: f32) {\nvector.print %x : f32\nreturn }")
+    with pytest.raises(nf.NarrowError, match="2:1: error: 'vector.print' op needs"):
+        program.run("f", 1.0)
+
+
 def test_each_target_says_what_it_cannot_do(monkeypatch, tmp_path):
     text = DOUBLE.replace("NAME", "f")
     with pytest.raises(nf.NarrowError, match="only a program for a GPU"):
