@@ -125,10 +125,28 @@ def _parse_text(text: bytes, name: str, context: ir.Context) -> ir.Module:
             module = ir.Module.parse(text, context)
     except SourceError as error:
         first, *rest = (_named(each, name) for each in error.diagnostics)
+        if not first.line and (explained := _explain_unplaced(first, skeleton)):
+            raise SourceError(explained) from None
         hint = _hint(first.message, _line(text, first.line)) or _syntax_hint(first, skeleton)
         raise SourceError(_with_hint(first, hint), *rest) from None
     _name_locations(module, name)
     return module
+
+
+def _explain_unplaced(error: Diagnostic, skeleton: bytes) -> Diagnostic | None:
+    """For the two faults that MLIR reports with no position."""
+    if found := re.search(rb"=\s*+(narrow\.\w+)\s*+[%(]", skeleton):
+        name = found[1].decode()
+        message = f'{name} has only the generic form: "{name}"(%x) {{...}} : (type) -> type'
+        column = found.start(1) - skeleton.rfind(b"\n", 0, found.start(1))
+        return Diagnostic("error", message, error.file, line_at(skeleton, found.start(1)), column)
+    if "requires the same type" in error.message:
+        hint = (
+            "a named linalg op cannot cast between two float types of one width: give it f32 "
+            "`outs`, or use linalg.generic"
+        )
+        return _with_hint(replace(error, notes=()), hint)
+    return None
 
 
 def _check_fragile_syntax(text: bytes, skeleton: bytes, name: str) -> None:

@@ -68,6 +68,13 @@ def test_a_front_ends_locations_are_kept(context):
         ("func.func private @f(!torch.vtensor<[2],f32>)", "linalg-on-tensors"),
         ("\n%0 = linalg.matmul_transpose_b ins(", "a.mlir:2:6.*`indexing_maps`.* replaced it"),
         ("%0 = linalg.batch_matmul_transpose_a ins(", "indexing_maps"),
+        ("\n%0 = narrow.convert %a : f32 to bf16", "a.mlir:2:6: .*only the generic form"),
+        (
+            "func.func @f(%a: memref<2xf16>, %b: memref<2xbf16>, %c: memref<bf16>) {\n"
+            "linalg.dot ins(%a, %b : memref<2xf16>, memref<2xbf16>) outs(%c : memref<bf16>)\n"
+            "return }",
+            "two float types of one width",
+        ),
         ('func.func private @"\\FF"()', "not UTF-8"),
         ('func.func private @f() loc("\\E9":1:1)', "not UTF-8"),
     ],
