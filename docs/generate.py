@@ -27,7 +27,13 @@ FLOAT_TYPE = """\
 ## Ops
 
 The `narrow` dialect is defined in IRDL, so its ops are written in MLIR's generic form. An op with
-more than one optional operand lists which are present in `operandSegmentSizes`.
+more than one optional operand lists which are present in `operandSegmentSizes`:
+
+```mlir
+%y = "narrow.convert"(%x) {overflow = "saturate"} : (tensor<4x8xf32>) -> tensor<4x8xf8E4M3FNUZ>
+%z = "narrow.scaled_matmul"(%y, %w, %scale) {operandSegmentSizes = array<i32: 1, 1, 0, 1, 0>}
+    : (tensor<4x8xf8E4M3FNUZ>, tensor<8x2xf8E4M3FNUZ>, f32) -> tensor<4x2xbf16>
+```
 
 Its one type, `!narrow.float<"name", exponent_bits, mantissa_bits, bias, "specials">`, is a format
 that MLIR has no type for. It can be a scalar or a tensor's element.

@@ -11,7 +11,7 @@ from narrowfloat.dialect.definition import SCALE_BLOCK
 from narrowfloat.dialect.diagnostics import remark
 from narrowfloat.dialect.formats import FloatFormat, carrier, f32
 from narrowfloat.dialect.ops import ScaledMatmul, build_convert, build_product_sum
-from narrowfloat.dialect.traversal import ancestors, in_kernel
+from narrowfloat.dialect.traversal import ancestors, in_kernel, nested_ops
 from narrowfloat.dialect.types import element_type, format_of, mlir_type, shape_of
 from narrowfloat.lowering.control import require
 from narrowfloat.lowering.generic import (
@@ -23,9 +23,10 @@ from narrowfloat.lowering.generic import (
     dimension,
     dimensions,
     empty,
+    is_elementwise,
     mixed_values,
 )
-from narrowfloat.lowering.rewriting import rebuild
+from narrowfloat.lowering.rewriting import Rule, rebuild
 from narrowfloat.lowering.values import Index, Val, ceil_div, constant, emit, index, select
 
 
@@ -54,6 +55,12 @@ def elementwise(op: ir.Operation) -> Sequence[ir.Value] | None:
         return rebuild(op, values, [op.result.type.element_type])[0]
 
     return [map_elements(compute, list(op.operands), op.result.type)]
+
+
+def elementwise_rules(root: ir.Operation) -> dict[str, Rule]:
+    """Upstream's own conversion folds first, and aborts on `x - x` of a dynamic shape."""
+    names = {op.name for op in nested_ops(root) if is_elementwise(op)} - {"arith.constant"}
+    return dict.fromkeys(names, elementwise)
 
 
 def bitcast(op: ir.Operation) -> Sequence[ir.Value]:

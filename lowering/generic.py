@@ -69,6 +69,13 @@ def is_elementwise(op: ir.Operation) -> bool:
     return op.name.startswith(("arith.", "math.")) or op.name == "narrow.convert"
 
 
+def in_named_op(op: ir.Operation) -> bool:
+    """Whether `op` is in a body that a `linalg` op's name fixes, and that must stay as it is."""
+    parent = op.parent.name
+    written_by_users = ("linalg.generic", "linalg.map", "linalg.reduce")
+    return parent.startswith("linalg.") and parent not in written_by_users
+
+
 def is_pure(op: ir.Operation) -> bool:
     """For an op in a generic's body."""
     return is_elementwise(op) or op.name in ("linalg.index", "tensor.extract", "narrow.product_sum")

@@ -80,7 +80,8 @@ class Placement:
                 elif follows or (side is not Side.EITHER and inner.name != "memref.alloc"):
                     yield from [run] if _needs_kernel(run) else []
                     run, computed = [], set()
-                    yield from self.runs_in(inner) if inner.name != "gpu.launch" else []
+                    if inner.name != "gpu.launch" and not inner.name.startswith("linalg."):
+                        yield from self.runs_in(inner)
             yield from [run] if _needs_kernel(run) else []
 
     def _can_move(self, op: ir.Operation) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from narrowfloat.dialect.diagnostics import diagnostic, op_error
+from narrowfloat.dialect.errors import SourceError
 from narrowfloat.dialect.traversal import defined_values, nested_ops
 from narrowfloat.dialect.verification import CHECKS
 from narrowfloat.lowering import decompose, tensors
@@ -15,6 +17,10 @@ from narrowfloat.passes.base import Pass, run_upstream
 
 _STAND_IN = "builtin.unrealized_conversion_cast"
 _REAL_NAME = "narrow.op"
+_HINTS = {
+    "tosa": "; convert TOSA first, with `narrow-opt --tosa-to-linalg-pipeline`",
+    "narrow": "; run narrow-to-linalg first",
+}
 _MENDS: dict[str, Rule] = {
     "func.return": tensors.separate_results,
     "tensor.collapse_shape": tensors.collapse_of_nothing,
@@ -37,8 +43,8 @@ class Bufferize(Pass):
             for function in nested_ops(root, {"func.func"}):
                 _protect_arguments(function)
                 _keep_manual_deallocation(function)
-            apply_rules(root, _MENDS)
-            with _narrow_ops_pure(root):
+            apply_rules(root, decompose.elementwise_rules(root) | _MENDS)
+            with _narrow_ops_pure(root), _naming_the_refused_op(root):
                 run_upstream(
                     root,
                     "eliminate-empty-tensors",
@@ -69,6 +75,23 @@ def _keep_manual_deallocation(function: ir.Operation) -> None:
             function, {"memref.alloc", "memref.dealloc", "gpu.alloc", "gpu.dealloc"}
         ):
             op.attributes["bufferization.manual_deallocation"] = ir.UnitAttr.get()
+
+
+@contextmanager
+def _naming_the_refused_op(root: ir.Operation) -> Iterator[None]:
+    """Upstream's message says neither which op it was nor what to do."""
+    try:
+        yield
+    except SourceError as error:
+        refusal = error.diagnostics[0].headline
+        for op in nested_ops(root):
+            is_there = diagnostic("error", op.location, "op was not bufferized").headline == refusal
+            if is_there and any(
+                f'"{op.name}"' in note.message for note in error.diagnostics[0].notes
+            ):
+                hint = _HINTS.get(op.name.partition(".")[0], "")
+                raise op_error(op, f"has no lowering from tensors to memrefs{hint}") from None
+        raise
 
 
 @contextmanager

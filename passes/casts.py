@@ -14,6 +14,7 @@ from narrowfloat.dialect.verification import verify_op
 from narrowfloat.lowering import decompose
 from narrowfloat.lowering.casts import Method, emulated
 from narrowfloat.lowering.cpu import casts as cpu_casts
+from narrowfloat.lowering.generic import in_named_op
 from narrowfloat.lowering.integers import FROM_INTEGERS, keep_rounding
 from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.lowering.targets import CpuTarget, Target
@@ -25,7 +26,10 @@ from narrowfloat.passes.base import TargetPass
 @dataclass(frozen=True)
 class LowerCasts(TargetPass):
     """Lowers `arith` casts and `narrow.convert` on scalars, vectors and tensors: to the target's
-    instructions where they give exactly our result, and to branch-free emulation elsewhere."""
+    instructions where they give exactly our result, and to branch-free emulation elsewhere.
+
+    The casts that a named `linalg` op implies stay; `narrow-to-linalg` spells them out.
+    """
 
     name = "narrow-lower-casts"
 
@@ -33,7 +37,7 @@ class LowerCasts(TargetPass):
         machine = self.machine
         apply_rules(root, dict.fromkeys(CASTS, _on_elements))
         apply_rules(root, dict.fromkeys(CASTS, lambda op: _lower(op, machine)))
-        apply_rules(root, dict.fromkeys(FROM_INTEGERS, keep_rounding))
+        apply_rules(root, dict.fromkeys(FROM_INTEGERS, _keep_rounding))
 
 
 def _on_elements(op: ir.Operation) -> Sequence[ir.Value] | None:
@@ -42,8 +46,12 @@ def _on_elements(op: ir.Operation) -> Sequence[ir.Value] | None:
     return decompose.elementwise(op) if conversion_of(op) else None
 
 
+def _keep_rounding(op: ir.Operation) -> Sequence[ir.Value] | None:
+    return None if in_named_op(op) else keep_rounding(op)
+
+
 def _lower(op: ir.Operation, target: Target) -> Sequence[ir.Value] | None:
-    if (conversion := conversion_of(op)) is None:
+    if (conversion := conversion_of(op)) is None or in_named_op(op):
         return None
     value, *random = map(Val, op.operands)
     element = element_type(op.result.type)

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.lowering import decompose
 from narrowfloat.lowering.extracts import extract_to_input, size_as_affine
-from narrowfloat.lowering.generic import is_elementwise
 from narrowfloat.lowering.reshapes import split_reshape
-from narrowfloat.lowering.rewriting import Rule, apply_rules
+from narrowfloat.lowering.rewriting import apply_rules
 from narrowfloat.passes.base import Pass, run_upstream
 from narrowfloat.passes.widen import widen_unfoldable
 
@@ -22,9 +20,7 @@ class ToLinalg(Pass):
     name = "narrow-to-linalg"
 
     def apply(self, root: ir.Operation) -> None:
-        # Upstream's own conversion folds first, and aborts on `x - x` of a dynamic shape.
-        names = {op.name for op in nested_ops(root) if is_elementwise(op)} - {"arith.constant"}
-        rules: dict[str, Rule] = dict.fromkeys(names, decompose.elementwise)
+        rules = decompose.elementwise_rules(root)
         rules |= {
             "tensor.bitcast": decompose.bitcast,
             "narrow.ocp_to_fnuz": decompose.ocp_to_fnuz,

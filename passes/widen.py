@@ -10,6 +10,7 @@ from narrowfloat.dialect.ops import ARITH_CASTS, build_convert, conversion_of
 from narrowfloat.dialect.traversal import nested_ops
 from narrowfloat.dialect.types import format_of, mlir_type, with_element
 from narrowfloat.lowering.decompose import cast_float
+from narrowfloat.lowering.generic import in_named_op
 from narrowfloat.lowering.integers import FROM_INTEGERS, keep_rounding
 from narrowfloat.lowering.rewriting import Rule, apply_rules, rebuild
 from narrowfloat.lowering.values import Val, select
@@ -32,7 +33,7 @@ def computes(name: str) -> bool:
 @dataclass(frozen=True)
 class WidenArithmetic(Pass):
     """Computes each op on a narrow type in f32 and rounds its result. All casts become
-    `narrow.convert`, which no upstream pass folds away."""
+    `narrow.convert`, which no upstream pass folds away. Named `linalg` ops stay as they are."""
 
     name = "narrow-widen-arithmetic"
 
@@ -43,7 +44,8 @@ class WidenArithmetic(Pass):
 def _rules(root: ir.Operation) -> dict[str, Rule]:
     names = {name for name in {op.name for op in nested_ops(root)} if computes(name)}
     rules = dict.fromkeys(names - {"arith.scaling_extf", "arith.scaling_truncf"}, _widen)
-    return {**rules, **dict.fromkeys(ARITH_CASTS, _as_convert)}
+    rules |= dict.fromkeys(ARITH_CASTS, _as_convert)
+    return dict.fromkeys(rules, lambda op: None if in_named_op(op) else rules[op.name](op))
 
 
 def widen_unfoldable(root: ir.Operation) -> None:
@@ -54,15 +56,10 @@ def widen_unfoldable(root: ir.Operation) -> None:
     def rewrite(op: ir.Operation) -> Sequence[ir.Value] | None:
         formats = filter(None, map(_narrow_format, (*op.operands, *op.results)))
         aborts = any(f.nan_code is None or f.max < 2**f.mantissa_bits for f in formats)
-        return rules[op.name](op) if aborts and not _has_fixed_body(op.parent) else None
+        return rules[op.name](op) if aborts else None
 
     names = rules.keys() - {"arith.addf", "arith.mulf", "math.fma", "vector.contract"}
     apply_rules(root, dict.fromkeys(names, rewrite))
-
-
-def _has_fixed_body(op: ir.Operation) -> bool:
-    written_by_users = ("linalg.generic", "linalg.map", "linalg.reduce")
-    return op.name.startswith("linalg.") and op.name not in written_by_users
 
 
 def _as_convert(op: ir.Operation) -> Sequence[ir.Value] | None:
