@@ -20,7 +20,7 @@ INTRODUCTION = """\
 <!-- `make docs` generates this page from the code. -->
 
 Each pass runs alone or among MLIR's own in [`narrow-opt`](commands.md#narrow-opt).
-`narrow-lower` is the whole pipeline.
+`narrow-lower` is the whole pipeline; `narrow-to-llvm` and `narrow-to-rocdl` take its result.
 """
 
 FLOAT_TYPE = """\

@@ -284,7 +284,7 @@ def test_external_functions_come_from_the_process():
 
 def test_printing_is_refused_at_its_line():
     program = nf.compile("func.func @f(%x: f32) {\nvector.print %x : f32\nreturn }")
-    with pytest.raises(nf.NarrowError, match="2:1: error: 'vector.print' op needs"):
+    with pytest.raises(nf.NarrowError, match=r"2:1: error: 'vector\.print' op needs"):
         program.run("f", 1.0)
 
 
