@@ -8,7 +8,7 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from narrowfloat.dialect.diagnostics import op_error
-from narrowfloat.dialect.traversal import ancestors, block_ops, defining_op, nested_ops
+from narrowfloat.dialect.traversal import ancestors, block_ops, defining_op, nested_ops, users
 from narrowfloat.lowering.cpu.pthreads import (
     call,
     call_run_workers,
@@ -18,7 +18,7 @@ from narrowfloat.lowering.cpu.pthreads import (
     stack_slots,
 )
 from narrowfloat.lowering.cpu.threads import SEPARATE, WORKERS, at_function_entry
-from narrowfloat.lowering.rewriting import before
+from narrowfloat.lowering.rewriting import before, copy_op
 from narrowfloat.lowering.targets import CpuTarget
 from narrowfloat.lowering.values import Val, constant, emit, integer
 from narrowfloat.passes.base import TargetPass
@@ -64,7 +64,14 @@ class _Body:
     def __init__(self, op: ir.Operation) -> None:
         self.block = op.regions[0].blocks[0]
         self.uses = _outside_values(self.block)
-        self.captured = [value for value in self.uses if not _is_constant(value)]
+        self.captured = [value for value in self.uses if not self._is_remade(value)]
+
+    def _is_remade(self, value: ir.Value) -> bool:
+        """Constants are, and stack slots that only the block uses: each thread needs its own."""
+        op = defining_op(value)
+        if op is not None and op.name == "llvm.alloca":
+            return len(users(value)) == len(self.uses[value])
+        return op is not None and op.name in _CONSTANTS
 
     def arguments(self) -> list[Val]:
         return [Val(_retyped(value, _llvm_type(value.type))) for value in self.captured]
@@ -73,7 +80,7 @@ class _Body:
         """Ends the current function with the block, given what `arguments` made."""
         inside = {old: _retyped(new, old.type) for old, new in zip(self.captured, arguments)}
         for value, places in self.uses.items():
-            copy = inside[value] if value in inside else value.owner.operation.clone().result
+            copy = inside[value] if value in inside else _remade(value)
             for op, position in places:
                 op.operands[position] = copy
         end = llvm.ReturnOp(arg=emit("llvm.mlir.zero", pointer()))
@@ -129,9 +136,9 @@ def _outside_values(body: ir.Block) -> Uses:
     return uses
 
 
-def _is_constant(value: ir.Value) -> bool:
-    op = defining_op(value)
-    return op is not None and op.name in _CONSTANTS
+def _remade(value: ir.Value) -> ir.Value:
+    op = value.owner.operation
+    return copy_op(op, {operand: _remade(operand) for operand in op.operands}).result
 
 
 def _retyped(value: ir.Value, type: ir.Type) -> ir.Value:

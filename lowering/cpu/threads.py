@@ -72,7 +72,8 @@ def separate_function() -> Iterator[None]:
 
 
 def at_function_entry() -> ir.InsertionPoint:
-    """Where a stack allocation is made once, whatever loops surround its use."""
+    """Where a stack allocation is made once, whatever loops surround its use. An `llvm.alloca`
+    of constant size that only workers use becomes private to each."""
     function = next(op for op in _enclosing_ops() if op.name in ("func.func", "llvm.func"))
     return ir.InsertionPoint.at_block_begin(function.regions[0].blocks[0])
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cpu_products import Product
+from running import CPU_TARGETS
 
 import narrowfloat as nf
 
@@ -46,6 +47,17 @@ def test_threads_do_not_change_a_bit(layouts):
             multiply(product, None, *operands).tobytes()
             == multiply(product, 1, *operands).tobytes()
         )
+
+
+@pytest.mark.parametrize("target", CPU_TARGETS)
+def test_threads_do_not_share_the_staging_of_partial_loads(target):
+    product = Product("mk,nk->mn")
+    a, b, c = product.operands(m=900, n=900, k=75)
+    expected = a.astype(np.float32) @ b.astype(np.float32).T
+    for _ in range(40):
+        c[...] = 0
+        product.compile(target, None).run("product", a, b, c)
+        assert np.array_equal(c, expected)
 
 
 def test_several_python_threads_share_a_program():
