@@ -25,6 +25,9 @@ class OutlineKernels(Pass):
     needs_module = True
 
     def apply(self, root: ir.Operation) -> None:
+        # All of a GPU program's memory is the device's already.
+        for registration in nested_ops(root, {"gpu.host_register", "gpu.host_unregister"}):
+            registration.erase()
         functions = {name: op for name, op in symbols_of(root).items() if op.name == "func.func"}
         plan = _Plan.make(functions)
         names = _Names(plan.on_device)

@@ -37,6 +37,9 @@ class ToLlvm(Pass):
     needs_module = True
 
     def apply(self, root: ir.Operation) -> None:
+        for op in nested_ops(root, {"linalg.yield", "narrow.convert"}):
+            unlowered = op.parent if op.name == "linalg.yield" else op
+            raise op_error(unlowered, "is not lowered; run narrow-lower for a CPU first")
         for function in nested_ops(root, {"func.func"}):
             _follow_c_abi(function)
         for check in nested_ops(root, {"cf.assert"}):

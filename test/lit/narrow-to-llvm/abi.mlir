@@ -16,3 +16,11 @@ func.func @not_lowered() {
   amdgpu.lds_barrier
   return
 }
+
+// -----
+
+func.func @still_linalg(%x: f32, %to: memref<4xf32>) {
+  // expected-error@+1 {{'linalg.fill' op is not lowered; run narrow-lower}}
+  linalg.fill ins(%x : f32) outs(%to : memref<4xf32>)
+  return
+}
