@@ -126,10 +126,6 @@ class Val(ir.Value):
     def __abs__(self) -> "Val":
         return emit("math.absf" if self.is_float else "math.absi", self.type, self)
 
-    def shift_signed(self, other: Operand) -> "Val":
-        """Shifts right, copying the sign bit in."""
-        return self._binary("shrsi", "", other)
-
     def umin(self, other: Operand) -> "Val":
         return self._binary("minui", "", other)
 

@@ -102,8 +102,6 @@ def _follow_c_abi(function: ir.Operation) -> None:
     if (is_defined and not is_public(function)) or (is_wrapped and name == "main"):
         function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
         return
-        # Inlined into its wrapper, the function would be compiled twice.
-        function.attributes["no_inline"] = ir.UnitAttr.get()
     # C compilers expect the caller to extend small integers, and fp8 travels as one.
     for position, input in enumerate(() if is_defined else type.inputs):
         if isinstance(input, ir.IntegerType) and input.width in (8, 16):
