@@ -23,7 +23,11 @@ _SWITCHES = {
     "--print-irdl": "write the narrow dialect's definition, for mlir-opt --irdl-file, and stop",
     "--mlir-disable-threading": "accepted for mlir-opt's sake; passes always use one thread",
 }
-_DEFAULT_VALUES = {"--split-input-file": "// -----", "--verify-diagnostics": "all"}
+_DEFAULT_VALUES = {
+    "--split-input-file": "// -----",
+    "--verify-diagnostics": "all",
+    "--verify-each": "true",
+}
 """Options whose value may be left out, and so must follow an `=`."""
 
 
@@ -62,6 +66,21 @@ def _parser() -> Parser:
         choices=("all", "only-expected"),
         metavar="=only-expected",
         help="check diagnostics against expected-error comments and their kin",
+    )
+    for when in ("before", "after"):
+        add(
+            f"--mlir-print-ir-{when}",
+            type=lambda names: names.split(","),
+            action="extend",
+            default=[],
+            metavar="PASS,...",
+            help=f"print the IR on stderr {when} these passes",
+        )
+    add(
+        "--verify-each",
+        nargs="?",
+        metavar="=BOOL",
+        help="accepted for mlir-opt's sake; the IR is always verified after each pass",
     )
     add(
         "--mlir-elide-elementsattrs-if-larger",

@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from mlir import ir
@@ -67,10 +67,8 @@ def _parts(content: bytes, marker: str | None) -> Iterator[str | bytes]:
 
 def _steps(options: Namespace) -> list[Step]:
     if options.pass_pipeline is not None:
-        steps = parse_pipeline(options.pass_pipeline, PASSES)
-    else:
-        steps = [parse_flag(name, text, PASSES) for name, text in options.passes]
-    return [stage for step in steps for stage in _stages(step)]
+        return parse_pipeline(options.pass_pipeline, PASSES)
+    return [parse_flag(name, text, PASSES) for name, text in options.passes]
 
 
 def _stages(step: Step) -> list[Step]:
@@ -83,7 +81,9 @@ def _stages(step: Step) -> list[Step]:
 class _Runner:
     def __init__(self, options: Namespace) -> None:
         self._options = options
-        self._steps = _steps(options)
+        self._steps = [(step, _stages(step)) for step in _steps(options)]
+        self._before = self._chosen(options.mlir_print_ir_before, options.mlir_print_ir_before_all)
+        self._after = self._chosen(options.mlir_print_ir_after, options.mlir_print_ir_after_all)
         self._seconds: dict[str, float] = defaultdict(float)
 
     def process(self, source: str | bytes, name: str) -> tuple[bytes, list[Diagnostic]]:
@@ -105,21 +105,38 @@ class _Runner:
             lines.append(f"  {seconds:8.4f} ({seconds / total:6.1%})  {name}")
         print(*lines, sep="\n", file=sys.stderr)
 
+    def _chosen(self, names: list[str], every_stage: bool) -> list[str]:
+        """The passes around which the IR is printed."""
+        running = {each.name: None for step, stages in self._steps for each in (step, *stages)}
+        for name in names:
+            if name not in running:
+                raise ArgumentError(
+                    f"cannot print the IR around {name!r}, which does not run; "
+                    f"the passes that run are {', '.join(running) or 'none'}"
+                )
+        return names + [stage.name for _, stages in self._steps for stage in stages if every_stage]
+
     def _transform(self, source: str | bytes, name: str) -> bytes:
         with self._timed("Parser"):
             module = parse_module(source, name, ir.Context.current)
             Verify().run(module.operation)
-        for step in self._steps:
-            if self._options.mlir_print_ir_before_all:
-                self._dump("Before", step, module)
-            with self._timed(step.name):
-                step.run(module.operation)
-            if self._options.mlir_print_ir_after_all:
-                self._dump("After", step, module)
+        for step, stages in self._steps:
+            with self._watched(step, module) if stages != [step] else nullcontext():
+                for stage in stages:
+                    with self._watched(stage, module), self._timed(stage.name):
+                        stage.run(module.operation)
         with self._timed("Output"):
             if self._options.emit_bytecode:
                 return bytecode.dump(module)
             return self._text(module.operation).encode() + b"\n"
+
+    @contextmanager
+    def _watched(self, step: Step, module: ir.Module) -> Iterator[None]:
+        if step.name in self._before:
+            self._dump("Before", step, module)
+        yield
+        if step.name in self._after:
+            self._dump("After", step, module)
 
     def _dump(self, when: str, step: Step, module: ir.Module) -> None:
         for root in step.roots(module.operation):

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,20 @@ def test_each_stage_is_printed_and_timed(narrow_opt):
     for name in ["cse", *(stage.name for stage in PASSES["narrow-lower"]().stages())]:
         assert f"IR Dump After {name} " in dumps
         assert f"  {name}\n" in times
+
+
+def test_printing_around_named_passes(narrow_opt):
+    flags = ["--cse", "--narrow-lower", "--verify-each=0", "--mlir-print-ir-before=cse"]
+    first = PASSES["narrow-lower"]().stages()[0].name
+    outcome = narrow_opt(*flags, f"--mlir-print-ir-after=narrow-lower,{first}", stdin=TWICE)
+    titles = re.findall(r"IR Dump (\w+ \S+)", outcome.err)
+    assert titles == ["Before cse", f"After {first}", "After narrow-lower"]
+    assert outcome.err.strip().endswith(outcome.succeeded().strip())
+
+
+def test_printing_around_a_pass_that_does_not_run(narrow_opt):
+    outcome = narrow_opt("--cse", "--mlir-print-ir-after=csee", stdin=TWICE)
+    outcome.failed_with("'csee', which does not run; the passes that run are cse")
 
 
 def test_help_lists_every_pass(narrow_opt):
