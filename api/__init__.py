@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from narrowfloat.multiplying import matmul
     from narrowfloat.program import Program, compile
 
+    __version__: str
+
 # Names load on first use, so that the commands can answer --help without NumPy or MLIR.
 _HOMES = {
     "FloatFormat": "dialect.formats",
@@ -58,6 +60,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "builder":
             return import_module(f"{__name__}.builder")
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

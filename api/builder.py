@@ -20,7 +20,7 @@ from narrowfloat.dialect.conversion import (
 )
 from narrowfloat.dialect.diagnostics import from_mlir, reporting
 from narrowfloat.dialect.errors import ArgumentError, Diagnostic, SourceError, unknown_choice
-from narrowfloat.dialect.formats import FloatFormat, f32
+from narrowfloat.dialect.formats import FloatFormat, f32, is_builtin
 from narrowfloat.passes.pipeline import Lower
 from narrowfloat.program import Program
 
@@ -123,7 +123,7 @@ def convert(
     with _building(loc, {"value": value}, random=random):
         source, result = types.number_of(value.type, not unsigned), _number_of(to, unsigned)
         conversion = make_conversion(source, result, rounding, overflow, limit)
-        is_custom = isinstance(result, FloatFormat) and result.dtype is None
+        is_custom = isinstance(result, FloatFormat) and not is_builtin(result)
         if is_custom and isinstance(value.type, ir.VectorType | ir.MemRefType):
             raise ArgumentError(f"only scalars and tensors can hold {result}, not {value.type}")
         return _checked(ops.build_convert(value, conversion, random))

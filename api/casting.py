@@ -14,7 +14,7 @@ from narrowfloat.dialect.conversion import (
     make_conversion,
 )
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat
+from narrowfloat.dialect.formats import FloatFormat, formats_by_dtype
 from narrowfloat.dialect.ops import build_convert
 from narrowfloat.dialect.verification import fnuz_twin
 from narrowfloat.lowering.decompose import mend_ocp_codes
@@ -166,10 +166,10 @@ def ocp_to_fnuz(x: Any, scale: Any) -> tuple[Array, Any]:
     -0 becomes 0; NaN and infinity become NaN.
     """
     x = as_array(x, "x")
-    format = BY_DTYPE.get(native(x.dtype))
+    format = formats_by_dtype().get(native(x.dtype))
     twin = fnuz_twin(format, x.dtype)
     scales = as_array(scale, "scale")
-    scale_format = BY_DTYPE.get(native(scales.dtype))
+    scale_format = formats_by_dtype().get(native(scales.dtype))
     if type(scale) is not int and (scale_format is None or scale_format.width < 16):
         raise ArgumentError(
             f"scale must be of bfloat16, float16, float32 or float64, not {scales.dtype}"

@@ -13,7 +13,7 @@ from narrowfloat.builder import Tensor, compile_function, scaled_matmul
 from narrowfloat.casting import cast
 from narrowfloat.dialect.definition import SCALE_BLOCK
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat, f32
+from narrowfloat.dialect.formats import FloatFormat, f32, formats_by_dtype
 from narrowfloat.dialect.types import mlir_type, with_element
 from narrowfloat.lowering.generic import Operand, build_map, dimensions
 from narrowfloat.lowering.values import emit
@@ -149,7 +149,7 @@ def _for_merged_rows(scale: Array, rows: tuple[int, ...]) -> Array:
 
 def _as_f32(value: Any, what: str) -> Array:
     array = as_array(value, what)
-    if array.dtype.kind not in "iuf" and native(array.dtype) not in BY_DTYPE:
+    if array.dtype.kind not in "iuf" and native(array.dtype) not in formats_by_dtype():
         raise ArgumentError(f"{what} must hold real numbers, not {array.dtype}")
     return row_major(array) if array.dtype == np.float32 else cast(array, f32)
 

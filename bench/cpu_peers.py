@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import narrowfloat as nf
-from narrowfloat.dialect.formats import BY_DTYPE
+from narrowfloat.dialect.formats import formats_by_dtype
 from narrowfloat.lowering.targets import CPUS, host
 
 HAS_AVX2 = CPUS["x86-64-v3"].features <= host().features
@@ -27,7 +27,7 @@ _IREE_FLAGS = [
 
 
 def element(dtype: np.dtype) -> str:
-    return BY_DTYPE[np.dtype(dtype)].name
+    return formats_by_dtype()[np.dtype(dtype)].name
 
 
 def shaped(kind: str, array: np.ndarray) -> str:

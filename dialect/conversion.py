@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from narrowfloat.dialect.errors import ArgumentError, unknown_choice
-from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat
+from narrowfloat.dialect.formats import FloatFormat, formats_by_dtype, named_dtype
 
 
 class Rounding(StrEnum):
@@ -71,16 +71,16 @@ def number_format(given: Any) -> Number:
     if isinstance(given, FloatFormat):
         return given
     try:
-        dtype = np.dtype(object if given is None else given)
+        dtype = named_dtype(object if given is None else given)
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
-    if dtype in BY_DTYPE:
-        return BY_DTYPE[dtype]
+    if dtype in formats_by_dtype():
+        return formats_by_dtype()[dtype]
     if dtype.kind in "iub" and dtype.isnative:
         return IntegerFormat(1 if dtype.kind == "b" else dtype.itemsize * 8, dtype.kind == "i")
     raise ArgumentError(
         f"{given!r} is neither a FloatFormat nor the dtype of an integer or of "
-        f"{', '.join(map(str, BY_DTYPE))}"
+        f"{', '.join(map(str, formats_by_dtype()))}"
     )
 
 

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from narrowfloat.dialect.errors import ArgumentError, unknown_choice
@@ -138,7 +139,7 @@ class FloatFormat:
     @property
     def dtype(self) -> np.dtype[Any] | None:
         """The NumPy dtype, or None for a format that travels as unsigned codes."""
-        return _DTYPES.get(self)
+        return _dtypes().get(self)
 
     @property
     def code_dtype(self) -> np.dtype[Any]:
@@ -152,7 +153,7 @@ class FloatFormat:
     @property
     def needs_codes(self) -> bool:
         """Whether memrefs and vectors must hold it as integers."""
-        return self.dtype is None or self.width < 8
+        return not is_builtin(self) or self.width < 8
 
     def holds(self, other: "FloatFormat") -> bool:
         """Whether every value of `other`, special or not, is a value of this format."""
@@ -175,30 +176,52 @@ f16 = FloatFormat("f16", 5, 10, 15, "ieee")
 f32 = FloatFormat("f32", 8, 23, 127, "ieee")
 f64 = FloatFormat("f64", 11, 52, 1023, "ieee")
 
-_DTYPES: dict[FloatFormat, np.dtype[Any]] = {
-    f8E4M3FNUZ: np.dtype(ml_dtypes.float8_e4m3fnuz),
-    f8E5M2FNUZ: np.dtype(ml_dtypes.float8_e5m2fnuz),
-    bf16: np.dtype(ml_dtypes.bfloat16),
-    f8E4M3FN: np.dtype(ml_dtypes.float8_e4m3fn),
-    f8E5M2: np.dtype(ml_dtypes.float8_e5m2),
-    f16: np.dtype(np.float16),
-    f32: np.dtype(np.float32),
-    f64: np.dtype(np.float64),
-    FloatFormat("f8E4M3", 4, 3, 7, "ieee"): np.dtype(ml_dtypes.float8_e4m3),
-    FloatFormat("f8E3M4", 3, 4, 3, "ieee"): np.dtype(ml_dtypes.float8_e3m4),
-    FloatFormat("f8E4M3B11FNUZ", 4, 3, 11, "fnuz"): np.dtype(ml_dtypes.float8_e4m3b11fnuz),
-    FloatFormat("f6E2M3FN", 2, 3, 1, "finite"): np.dtype(ml_dtypes.float6_e2m3fn),
-    FloatFormat("f6E3M2FN", 3, 2, 3, "finite"): np.dtype(ml_dtypes.float6_e3m2fn),
-    FloatFormat("f4E2M1FN", 2, 1, 1, "finite"): np.dtype(ml_dtypes.float4_e2m1fn),
+_DTYPE_NAMES = {
+    f8E4M3FNUZ: "float8_e4m3fnuz",
+    f8E5M2FNUZ: "float8_e5m2fnuz",
+    bf16: "bfloat16",
+    f8E4M3FN: "float8_e4m3fn",
+    f8E5M2: "float8_e5m2",
+    f16: "float16",
+    f32: "float32",
+    f64: "float64",
+    FloatFormat("f8E4M3", 4, 3, 7, "ieee"): "float8_e4m3",
+    FloatFormat("f8E3M4", 3, 4, 3, "ieee"): "float8_e3m4",
+    FloatFormat("f8E4M3B11FNUZ", 4, 3, 11, "fnuz"): "float8_e4m3b11fnuz",
+    FloatFormat("f6E2M3FN", 2, 3, 1, "finite"): "float6_e2m3fn",
+    FloatFormat("f6E3M2FN", 3, 2, 3, "finite"): "float6_e3m2fn",
+    FloatFormat("f4E2M1FN", 2, 1, 1, "finite"): "float4_e2m1fn",
 }
 
-BUILTIN = {format.name: format for format in _DTYPES}
+BUILTIN = {format.name: format for format in _DTYPE_NAMES}
 """The formats that MLIR has a type for, by that type's name."""
-
-BY_DTYPE = {dtype: format for format, dtype in _DTYPES.items()}
 
 FNUZ_OF_OCP = {f8E4M3FN: f8E4M3FNUZ, f8E5M2: f8E5M2FNUZ}
 """Each OCP format's FNUZ twin: the same fields, with a bias one higher."""
+
+
+def is_builtin(format: FloatFormat) -> bool:
+    """Whether MLIR has a type for `format`, and NumPy a dtype."""
+    return format in _DTYPE_NAMES
+
+
+@cache
+def _dtypes() -> dict[FloatFormat, np.dtype[Any]]:
+    # Importing it teaches NumPy the names. That takes longer than most lowerings, which need none.
+    import_module("ml_dtypes")
+    return {format: np.dtype(name) for format, name in _DTYPE_NAMES.items()}
+
+
+@cache
+def formats_by_dtype() -> dict[np.dtype[Any], FloatFormat]:
+    return {dtype: format for format, dtype in _dtypes().items()}
+
+
+def named_dtype(given: Any) -> np.dtype[Any]:
+    """`np.dtype(given)`, where `given` may also be a name such as "bfloat16"."""
+    _dtypes()
+    dtype: np.dtype[Any] = np.dtype(given)
+    return dtype
 
 
 def carrier(*formats: FloatFormat) -> FloatFormat:

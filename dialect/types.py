@@ -9,7 +9,7 @@ from mlir import ir
 
 from narrowfloat.dialect.conversion import IntegerFormat, Number
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.dialect.formats import BUILTIN, FloatFormat
+from narrowfloat.dialect.formats import BUILTIN, FloatFormat, is_builtin
 
 # The bindings cannot read the parameters of an IRDL type, so they come from its printed form.
 _CUSTOM_TYPE = re.compile(
@@ -20,7 +20,7 @@ _FLOAT_CLASSES: dict[type, FloatFormat | None] = {}
 
 def mlir_type(format: FloatFormat) -> ir.Type:
     """MLIR's own type for `format` where it has one, and a `!narrow.float` otherwise."""
-    if format.dtype is not None:
+    if is_builtin(format):
         return ir.Type.parse(format.name)
     return ir.Type.parse(
         f"!narrow.float<{ir.StringAttr.get(format.name)}, {format.exponent_bits}, "

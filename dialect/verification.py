@@ -7,7 +7,7 @@ from mlir import ir
 from narrowfloat.dialect.conversion import IntegerFormat, Rounding
 from narrowfloat.dialect.definition import OPS, SCALE_BLOCK
 from narrowfloat.dialect.errors import ArgumentError, unknown_choice
-from narrowfloat.dialect.formats import FNUZ_OF_OCP, FloatFormat, f32
+from narrowfloat.dialect.formats import FNUZ_OF_OCP, FloatFormat, f32, is_builtin
 from narrowfloat.dialect.ops import ScaledMatmul, read_conversion, stored_format
 from narrowfloat.dialect.traversal import users
 from narrowfloat.dialect.types import element_type, format_of, mlir_type, shape_of, with_element
@@ -78,7 +78,7 @@ def _verify_ocp_to_fnuz(op: ir.Operation) -> None:
     source, scale = op.operands
     twin = mlir_type(fnuz_twin(format_of(source.type), source.type))
     _require_type("the result", op.results[0], with_element(source.type, twin))
-    if (format := format_of(scale.type)) is None or format.width < 16 or format.dtype is None:
+    if (format := format_of(scale.type)) is None or format.width < 16 or not is_builtin(format):
         raise ArgumentError(f"the scale must be bf16, f16, f32 or f64, not {scale.type}")
     _require_type("the doubled scale", op.results[1], scale.type)
 

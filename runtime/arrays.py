@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from narrowfloat.dialect import reference
 from narrowfloat.dialect.conversion import Number, number_format
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.dialect.formats import BY_DTYPE, FNUZ_OF_OCP, FloatFormat, f64
+from narrowfloat.dialect.formats import FNUZ_OF_OCP, FloatFormat, f64, formats_by_dtype, named_dtype
 from narrowfloat.runtime.signature import Parameter
 
 Array = NDArray[Any]
@@ -36,7 +36,7 @@ def _from_torch(torch: Any, tensor: Any, what: str) -> Array:
         )
     tensor = tensor.detach().resolve_neg().resolve_conj()
     try:
-        dtype = np.dtype(_dtype_name(tensor.dtype))
+        dtype = named_dtype(_dtype_name(tensor.dtype))
         return tensor.view(getattr(torch, f"int{dtype.itemsize * 8}")).numpy().view(dtype)
     except (TypeError, AttributeError):
         raise ArgumentError(f"{what} is of {tensor.dtype}, which is not supported") from None
@@ -74,7 +74,7 @@ def allocating(make: Callable[[Any, Any], Array], first: Any, second: Any) -> Ar
 
 
 def wrong_dtype(what: str, given: np.dtype[Any], wanted: np.dtype[Any]) -> ArgumentError:
-    have, want = BY_DTYPE.get(given), BY_DTYPE.get(wanted)
+    have, want = formats_by_dtype().get(given), formats_by_dtype().get(wanted)
     hint = ""
     if {have, want} & FNUZ_OF_OCP.keys() and {have, want} & set(FNUZ_OF_OCP.values()):
         hint = (
@@ -94,7 +94,7 @@ def source_format(dtype: np.dtype[Any], source: Any, what: str) -> Number:
     """The format of an array's elements: its dtype's, or `source` if it holds that one's codes."""
     dtype = native(dtype)
     if source is None:
-        if dtype.kind not in "iub" and dtype not in BY_DTYPE:
+        if dtype.kind not in "iub" and dtype not in formats_by_dtype():
             hint = "; .view() it as its ml_dtypes dtype" if dtype.type is np.void else ""
             raise ArgumentError(f"{what} must hold real numbers, not {dtype}{hint}")
         return number_format(np.uint8 if dtype == np.bool_ else dtype)

@@ -35,7 +35,7 @@ from narrowfloat.simulator.memory import (
     store,
     update,
 )
-from narrowfloat.simulator.numbers import Array, convert, junk, round_to, storage, widen
+from narrowfloat.simulator.numbers import Array, convert, junk, round_to, widen
 from narrowfloat.simulator.vector_ops import inserted, reshaped
 
 AMDGPU = Rules()
@@ -178,7 +178,7 @@ def _raw_buffer_write(op: ir.Operation, machine: Machine) -> Step:
 
 
 def _register(format: FloatFormat, existing: Sequence[Array] = ()) -> Array:
-    return existing[0] if existing else np.full(_PACKED, junk(storage(format)))
+    return existing[0] if existing else np.full(_PACKED, junk(format.array_dtype))
 
 
 @AMDGPU("amdgpu.ext_packed_fp8")

@@ -7,17 +7,13 @@ import numpy as np
 
 from narrowfloat.dialect import reference
 from narrowfloat.dialect.conversion import Conversion, IntegerFormat, Overflow, Rounding
-from narrowfloat.dialect.formats import BY_DTYPE, FloatFormat, carrier, f16, f32, f64
+from narrowfloat.dialect.formats import FloatFormat, carrier, f16, f32, f64, formats_by_dtype
 
 Array = Any
 """A NumPy array or scalar."""
 
 _CHUNK = 1 << 15
 """How many elements the reference rounding takes at once: its temporaries stay in the cache."""
-
-
-def storage(format: FloatFormat) -> np.dtype[Any]:
-    return format.code_dtype if format.dtype is None else format.dtype
 
 
 def unsigned(values: Array) -> Array:
@@ -32,14 +28,14 @@ def signed(values: Array) -> Array:
 
 def junk(dtype: np.dtype[Any]) -> Array:
     """What memory holds before it is written: NaN for floats, all ones for integers."""
-    format = BY_DTYPE.get(dtype)
+    format = formats_by_dtype().get(dtype)
     return np.array(-1 if format is None or format.nan_code is None else np.nan).astype(dtype)
 
 
 @cache
 def _values(format: FloatFormat) -> Array:
     table = reference.decode(format, np.arange(1 << format.storage_bits))
-    return table.astype(storage(carrier(format)))
+    return table.astype(carrier(format).array_dtype)
 
 
 def widen(values: Array, format: FloatFormat) -> Array:
@@ -112,7 +108,7 @@ def _encode(conversion: Conversion, values: Array, random: Array = None) -> Arra
             conversion.limit,
             words.flat[part],
         )
-    return codes.reshape(values.shape).view(storage(format))
+    return codes.reshape(values.shape).view(format.array_dtype)
 
 
 def bit_length(values: Array) -> Array:

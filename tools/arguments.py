@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from narrowfloat.dialect.conversion import Overflow
 from narrowfloat.dialect.errors import ArgumentError
-from narrowfloat.dialect.formats import BY_DTYPE, FNUZ_OF_OCP, FloatFormat
+from narrowfloat.dialect.formats import FNUZ_OF_OCP, FloatFormat, formats_by_dtype
 from narrowfloat.dialect.reference import decode, encode
 from narrowfloat.runtime.signature import Parameter, Signature
 from narrowfloat.tools.array_files import Loaded, read_arrays
@@ -101,7 +101,7 @@ def _converted(array: Array, parameter: Parameter, what: str) -> Array:
         if dtype.type.__module__ == "ml_dtypes" and array.itemsize == dtype.itemsize:
             return array.view(dtype)
         raise ArgumentError(f"{mismatch}; the file holds {array.itemsize}-byte ml_dtypes values")
-    source = BY_DTYPE.get(array.dtype)
+    source = formats_by_dtype().get(array.dtype)
     if source in FNUZ_OF_OCP and format in FNUZ_OF_OCP.values():
         raise ArgumentError(f"{mismatch}; nf.ocp_to_fnuz converts OCP values and their scale")
     if (source is None) != (format is None):

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+import narrowfloat as nf
+
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
@@ -70,3 +72,24 @@ def test_version(narrow, narrow_opt):
     text = narrow("--version").succeeded()
     assert re.match(r"narrowfloat \d.*\nMLIR 22\.\d+\.\d+\nLLVM \d+\.\d+\.\d+", text)
     assert narrow_opt("--version").succeeded() == text
+    assert text.startswith(f"narrowfloat {nf.__version__}\n")
+
+
+def test_lowering_spares_the_slow_import_of_ml_dtypes(tmp_path):
+    source = tmp_path / "cast.mlir"
+    source.write_text(
+        "func.func @f(%x: tensor<?xf32>) -> tensor<?xf8E4M3FNUZ> {\n"
+        "  %y = arith.truncf %x : tensor<?xf32> to tensor<?xf8E4M3FNUZ>\n"
+        "  return %y : tensor<?xf8E4M3FNUZ>\n}"
+    )
+    script = (
+        "import sys; from narrowfloat.tools.narrow_opt import main; "
+        "main([sys.argv[1], '--narrow-lower=target=gfx942']); "
+        "sys.exit('ml_dtypes' in sys.modules)"
+    )
+    assert b"gpu.launch_func" in subprocess.check_output([sys.executable, "-c", script, source])
+
+
+def test_a_dtype_name_is_known_before_anything_imports_ml_dtypes():
+    script = "import narrowfloat as nf; print(nf.cast([1.0], 'bfloat16').dtype)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "bfloat16\n"
