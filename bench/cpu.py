@@ -8,7 +8,6 @@ from pathlib import Path
 import cpu_casts
 import cpu_matmuls
 import cpu_start
-from cpu_peers import HAS_DOT
 from cpu_race import run
 from cpu_report import draw_chart, tables
 from threadpoolctl import threadpool_limits
@@ -39,7 +38,8 @@ def main() -> None:
         return
     with threadpool_limits(1, "blas"):
         results = [run(make(title), options.rounds) for title, make in tqdm(races, disable=None)]
-    machine = f"{host().llvm_cpu}, {'with' if HAS_DOT else 'without'} AVX512-BF16"
+    has_dot = "avx512bf16" in host().features
+    machine = f"{host().llvm_cpu}, {'with' if has_dot else 'without'} AVX512-BF16"
     print(f"{machine}; {', '.join(f'{name} {version(name)}' for name in _PEERS)}\n")
     if times_start:
         print(cpu_start.table(options.rounds))

@@ -15,7 +15,6 @@ from narrowfloat.dialect.formats import formats_by_dtype
 from narrowfloat.lowering.targets import CPUS, host
 
 HAS_AVX2 = CPUS["x86-64-v3"].features <= host().features
-HAS_DOT = "avx512bf16" in host().features
 # Its Python package brings libraries of the same names as the MLIR bindings'.
 _IREE_COMPILE = Path(sysconfig.get_path("scripts"), "iree-compile")
 _IREE_FLAGS = [
@@ -113,7 +112,7 @@ def peak_call(target: str, flops: float) -> Callable[[], None]:
     lanes, chains = (host() if target == "host" else CPUS[target]).vector_bytes // 4, 12
     sums = f"vector<{lanes}xf32>"
     factors, depth, step = sums, 1, f"math.fma %x, %x, %sum# : {sums}"
-    if target == "host" and HAS_DOT:
+    if target == "host" and host().prefers_dot:
         factors, depth, chains = "vector<32xbf16>", 2, 24
         step = (
             'llvm.call_intrinsic "llvm.x86.avx512bf16.dpbf16ps.512"(%sum#, %x, %x)'

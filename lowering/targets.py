@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from narrowfloat.dialect.errors import ArgumentError, unknown_choice
@@ -65,6 +65,16 @@ class CpuTarget:
     @property
     def vector_registers(self) -> int:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def is_zen(self) -> bool:
+        """Zen permutes two whole registers as cheaply as one. Intel's cores do not."""
+        return self.llvm_cpu.startswith("znver")
+
+    @property
+    def prefers_dot(self) -> bool:
+        """`vdpbf16ps` has twice the throughput of f32 FMAs on Zen, and half on Intel's cores."""
+        return self.is_zen and "avx512bf16" in self.features
 
     @property
     def has_fma(self) -> bool:
@@ -153,6 +163,12 @@ def missing_on_host(target: CpuTarget) -> str:
     if target.is_x86 != host().is_x86:
         return f"the {target.triple.partition('-')[0]} instruction set"
     return ", ".join(sorted(target.features - host().features))
+
+
+def kept_to_host(target: CpuTarget) -> CpuTarget:
+    """A CPU's name lets LLVM use more than `features`: this forbids all that the machine lacks."""
+    lacking = [each for each in host().llvm_features.split(",") if each.startswith("-")]
+    return replace(target, llvm_features=target.llvm_features or ",".join(lacking))
 
 
 def _cache_bytes(position: int) -> int | None:

@@ -5,9 +5,12 @@ import pytest
 
 from narrowfloat.lowering.targets import CPUS, missing_on_host
 
-CPU_TARGETS = ["host"] + [
-    name for name in ("x86-64", "x86-64-v3") if not missing_on_host(CPUS[name])
-]
+
+def runnable(*names):
+    return [name for name in names if not missing_on_host(CPUS[name])]
+
+
+CPU_TARGETS = ["host", *runnable("x86-64", "x86-64-v3")]
 GPU_TARGETS = ["gfx90a", "gfx942", "gfx950"]
 
 on_every_target = pytest.mark.parametrize("target", CPU_TARGETS + GPU_TARGETS)

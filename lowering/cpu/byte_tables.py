@@ -9,9 +9,13 @@ from numpy.typing import NDArray
 from narrowfloat.dialect import reference
 from narrowfloat.dialect.conversion import Conversion
 from narrowfloat.dialect.formats import FloatFormat, bf16
-from narrowfloat.lowering.cpu.permutes import look_up_16, permute_pair, table
+from narrowfloat.lowering.cpu.permutes import look_up_16, opaque, permute_bytes, permute_pair, table
+from narrowfloat.lowering.targets import CpuTarget
 from narrowfloat.lowering.values import Val, integer, select
-from narrowfloat.lowering.vectors import reinterpret, shuffle
+from narrowfloat.lowering.vectors import concatenate, reinterpret, shuffle
+
+_UNPACKED = [at for half in (0, 8) for at in range(64) if at & 8 == half]
+"""The bytes that `vpunpcklbw` takes, and then `vpunpckhbw`."""
 
 
 def _look_up_128(entries: NDArray[Any], codes: Val) -> Val:
@@ -49,13 +53,33 @@ def _interleave(low: Val, high: Val) -> Val:
     return reinterpret(pairs, integer(2 * low.width))
 
 
-def by_permutes(codes: Val, conversion: Conversion) -> Val:
+def _interleave_in_place(low: Val, high: Val) -> Val:
+    """As `_interleave`, but in the order that is cheapest: nothing leaves its 16 bytes."""
+    if low.width == 8:
+        pairs = shuffle(low, high, [at + plane for at in _UNPACKED for plane in (0, 64)])
+        return reinterpret(pairs, integer(16))
+    low, high = (reinterpret(words, integer(32)) for words in (low, high))
+    return concatenate([(high << 16) | (low & 0xFFFF), (high & 0xFFFF0000) | (low >> 16)])
+
+
+def _places(result_bytes: int) -> list[int]:
+    """Where `_interleave_in_place` leaves each of 64 elements."""
+    order = _UNPACKED if result_bytes == 2 else _UNPACKED[::2] + _UNPACKED[1::2]
+    return [order.index(at) for at in range(64)]
+
+
+def by_permutes(codes: Val, conversion: Conversion, target: CpuTarget) -> Val:
     """Any deterministic cast of 64 codes, a byte of the result at a time. Needs AVX512-VBMI."""
     results = _results(conversion)
     tables = results.view(np.uint8).reshape(256, results.itemsize).T
-    planes = [_look_up_256(plane, codes.bits()) for plane in tables]
+    codes, interleave = codes.bits(), _interleave
+    if len(tables) > 1 and not target.is_zen:
+        # One permute beforehand makes up for all the cheap ones.
+        codes = permute_bytes(codes, opaque(table(8, _places(len(tables)))))
+        interleave = _interleave_in_place
+    planes = [_look_up_256(plane, codes) for plane in tables]
     while len(planes) > 1:
-        planes = list(map(_interleave, planes[::2], planes[1::2]))
+        planes = list(map(interleave, planes[::2], planes[1::2]))
     return planes[0]
 
 

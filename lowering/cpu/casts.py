@@ -1,5 +1,7 @@
 """Casts that a CPU can do faster than by the general emulation."""
 
+from functools import partial
+
 from narrowfloat.dialect.conversion import Conversion, Rounding
 from narrowfloat.dialect.formats import FloatFormat, bf16, f32
 from narrowfloat.lowering.casts import Method, standard
@@ -30,10 +32,8 @@ def _from_bytes(conversion: Conversion, target: CpuTarget) -> Method | None:
     if source.width != 8 or conversion.rounding is Rounding.STOCHASTIC or not target.is_x86:
         return None
     if "avx512vbmi" in target.features and result.width <= 32:
-        return Method(
-            "table look-up by vpermi2b",
-            lambda value, _: in_groups(64, lambda v: byte_tables.by_permutes(v, conversion), value),
-        )
+        look_up = partial(byte_tables.by_permutes, conversion=conversion, target=target)
+        return Method("table look-up by vpermi2b", lambda value, _: in_groups(64, look_up, value))
     is_tabled = source.specials == "fnuz" and source.mantissa_bits <= 3 and bf16.holds(source)
     if not (is_tabled and conversion.is_exact and result in (bf16, f32)):
         return None
@@ -49,7 +49,7 @@ def _narrowing(conversion: Conversion, target: CpuTarget) -> Method | None:
     if conversion == Conversion(f32, bf16):
         return Method(
             "emulation in 16-bit lanes",
-            lambda value, _: half_lanes.HalfLanes(target).to_bf16(value),
+            lambda value, _: half_lanes.HalfLanes(target, value.lanes).to_bf16(value),
         )
     result = conversion.result
     if (
@@ -60,6 +60,6 @@ def _narrowing(conversion: Conversion, target: CpuTarget) -> Method | None:
     ):
         return Method(
             "emulation in 16-bit lanes",
-            lambda value, _: half_lanes.HalfLanes(target).to_byte(value, conversion),
+            lambda value, _: half_lanes.HalfLanes(target, value.lanes).to_byte(value, conversion),
         )
     return None

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from narrowfloat.dialect.conversion import Conversion, Overflow
 from narrowfloat.dialect.formats import FloatFormat, bf16
 from narrowfloat.lowering.cpu import permutes
@@ -26,6 +28,7 @@ class HalfLanes:
     """Both casts round to nearest even."""
 
     target: CpuTarget
+    lanes: int
 
     def to_bf16(self, value: Val) -> Val:
         """From f32. The CPU's own instruction flushes subnormals."""
@@ -33,7 +36,8 @@ class HalfLanes:
         is_nan = ((high & 0x7FFF) | self._is_nonzero(low)) > _INFINITY
         rounds_up = (low | (high & 1)).compare("ugt", 0x8000)
         assert bf16.nan_code is not None
-        return select(is_nan, (high & 0x8000) | bf16.nan_code, high + rounds_up.resize(16))
+        code = select(is_nan, (high & 0x8000) | bf16.nan_code, high + rounds_up.resize(16))
+        return self._in_order(code, value.width)
 
     def to_byte(self, value: Val, conversion: Conversion) -> Val:
         """From f32 or bf16."""
@@ -51,16 +55,18 @@ class HalfLanes:
         ceiling = format.max_code + 1 if is_default else ceiling_code(conversion)
         above_least = (magnitude.umax(least) - least).umin(_as_bf16_bits(ceiling, format) - least)
 
-        # No fraction is left after adding a half only at a tie, which then drops its odd bit.
         fixed_point = self._code_plus_half(above_least, binades)
-        code = self._half(fixed_point, 1) & (self._is_nonzero(self._half(fixed_point, 0)) | 0xFE)
-
         if conversion.overflow is Overflow.SATURATE:
-            code = select(magnitude >= _INFINITY, format.max_code + 1, code)
+            beyond = _plus_half(format.max_code + 1)
+            fixed_point = select(magnitude >= _INFINITY, beyond, fixed_point)
         if conversion.overflow is Overflow.SATURATE_INF or format.has_infinity:
-            code = select(magnitude > _INFINITY, format.nan_code, code)
+            fixed_point = select(magnitude > _INFINITY, _plus_half(format.nan_code), fixed_point)
+
+        # No fraction is left after adding a half only at a tie, which then drops its odd bit.
+        code = self._half(fixed_point, 1) & (self._is_nonzero(self._half(fixed_point, 0)) | 0xFE)
         sign = self._half(words, 1) & 0x80
-        return code | (sign if format.has_negative_zero else sign & (code + 0x7F))
+        code = code | (sign if format.has_negative_zero else sign & (code + 0x7F))
+        return self._in_order(code, value.width)
 
     def _code_plus_half(self, above_least: Val, binades: int) -> Val:
         """With eight bits of fraction. Each binade below the normals shifts one place less."""
@@ -75,15 +81,32 @@ class HalfLanes:
         # Before AVX-512, words cannot be shifted by differing amounts.
         return significand * in_groups(self.target.vector_bytes // 2, _power_of_two, places) + 0x80
 
+    @property
+    def _alternates(self) -> bool:
+        """Whether `_half` takes from two registers in turn, which moves nothing far."""
+        return self.target.vector_bytes == 64 and not self.target.is_zen and self.lanes % 64 == 0
+
+    def _in_order(self, result: Val, source_width: int) -> Val:
+        """Undoes the turns that `_half` took."""
+        if not self._alternates:
+            return result
+        order, width = np.arange(self.lanes), source_width
+        while width > result.width:
+            order = order.reshape(-1, 2, 512 // width).transpose(0, 2, 1).ravel()
+            width //= 2
+        return shuffle(result, result, np.argsort(order).tolist())
+
     def _half(self, value: Val, which: int) -> Val:
-        """The low (0) or the high (1) half of each element."""
+        """The low (0) or the high (1) half of each element, out of order if `_alternates`."""
         halves = reinterpret(value.bits(), integer(value.width // 2))
         lanes, needed = 512 // halves.width, "avx512vbmi" if halves.width == 8 else "avx512bw"
-        if value.lanes % lanes or needed not in self.target.features:
+        if not self._alternates and (value.lanes % lanes or needed not in self.target.features):
             return shuffle(halves, halves, range(which, halves.lanes, 2))
-        positions = permutes.opaque(permutes.table(halves.width, range(which, 2 * lanes, 2)))
         registers = [part(halves, start, lanes) for start in range(0, halves.lanes, lanes)]
         pairs = zip(registers[::2], registers[1::2])
+        if self._alternates:
+            return concatenate([_alternate(list(pair), which) for pair in pairs])
+        positions = permutes.opaque(permutes.table(halves.width, range(which, 2 * lanes, 2)))
         return concatenate([permutes.permute_pair(*pair, positions) for pair in pairs])
 
     def _is_nonzero(self, value: Val) -> Val:
@@ -93,6 +116,19 @@ class HalfLanes:
             return value.umin(1)
         ones = permutes.opaque(permutes.table(value.width, [1] * lanes))
         return in_groups(lanes, ones.umin, value)
+
+
+def _alternate(pair: list[Val], which: int) -> Val:
+    """The even (0) or the odd (1) elements of two registers in turn, as one masked `vpshufb`."""
+    lanes, width = pair[0].lanes, pair[0].width
+    neighbours = permutes.opaque(permutes.table(8, [at ^ (width // 8) for at in range(64)]))
+    moved = permutes.shuffle_bytes(reinterpret(pair[1 - which], integer(8)), neighbours)
+    pair[1 - which] = reinterpret(moved, integer(width))
+    return shuffle(pair[0], pair[1], [lane + lane % 2 * lanes for lane in range(lanes)])
+
+
+def _plus_half(code: int) -> int:
+    return (code << 8) + 0x80
 
 
 def _as_bf16_bits(code: int, format: FloatFormat) -> int:

@@ -27,8 +27,7 @@ class Multiplier:
     @classmethod
     def choose(cls, contraction: Contraction, target: CpuTarget) -> "Multiplier":
         formats = contraction.lhs.format, contraction.rhs.format
-        has_dot = "avx512bf16" in target.features
-        return cls(target, bf16 if has_dot and all(map(_suits_dot, formats)) else f32)
+        return cls(target, bf16 if target.prefers_dot and all(map(_suits_dot, formats)) else f32)
 
     def __str__(self) -> str:
         if self.format == bf16:

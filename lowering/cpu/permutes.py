@@ -30,14 +30,23 @@ def opaque(register: Val) -> Val:
 def look_up_16(entries: list[int], positions: Val) -> Val:
     """For each byte of one register, its entry; 0 where its top bit is set. Needs SSSE3."""
     padded = entries + [0] * (16 - len(entries))
-    name = _BYTE_SHUFFLES[positions.lanes]
-    return _intrinsic(name, table(8, padded * (positions.lanes // 16)), positions)
+    return shuffle_bytes(table(8, padded * (positions.lanes // 16)), positions)
+
+
+def shuffle_bytes(register: Val, positions: Val) -> Val:
+    """Each byte picks from the 16 among which it stands. Needs SSSE3."""
+    return _intrinsic(_BYTE_SHUFFLES[positions.lanes], register, positions)
 
 
 def look_up_words(entries: list[int], positions: Val) -> Val:
     """For each of 32 words, its entry. Needs AVX512-BW."""
     padded = entries + [0] * (32 - len(entries))
     return _intrinsic("llvm.x86.avx512.permvar.hi.512", table(16, padded), positions)
+
+
+def permute_bytes(register: Val, positions: Val) -> Val:
+    """Picks from one 64-byte register. Needs AVX512-VBMI."""
+    return _intrinsic("llvm.x86.avx512.permvar.qi.512", register, positions)
 
 
 def permute_pair(first: Val, second: Val, positions: Val) -> Val:

@@ -4,15 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from running import runnable
 
 import narrowfloat as nf
 from narrowfloat.dialect.formats import BUILTIN
-from narrowfloat.lowering.targets import CPUS, host
-
-
-def runnable(*names):
-    return [name for name in names if host().is_x86 and CPUS[name].features <= host().features]
-
 
 TARGETS = ["host", *runnable("x86-64-v3", "x86-64")]
 
