@@ -56,6 +56,10 @@ def rounded(format, x, rounding="to_nearest_even", overflow="default", limit=Non
     )
 
 
+def all_codes(format):
+    return np.arange(2**format.width).astype(format.code_dtype).view(format.array_dtype)
+
+
 def hard_inputs(format, dtype):
     """Every value of `format` and every tie, each with its two neighbours, and the specials."""
     values = values_of(format, np.arange(format.max_code + 1))

@@ -49,7 +49,7 @@ def _narrowing(conversion: Conversion, target: CpuTarget) -> Method | None:
     if conversion == Conversion(f32, bf16):
         return Method(
             "emulation in 16-bit lanes",
-            lambda value, _: half_lanes.HalfLanes(target, value.lanes).to_bf16(value),
+            lambda value, _: half_lanes.HalfLanes(target).to_bf16(value),
         )
     result = conversion.result
     if (
@@ -60,6 +60,6 @@ def _narrowing(conversion: Conversion, target: CpuTarget) -> Method | None:
     ):
         return Method(
             "emulation in 16-bit lanes",
-            lambda value, _: half_lanes.HalfLanes(target, value.lanes).to_byte(value, conversion),
+            lambda value, _: half_lanes.HalfLanes(target).to_byte(value, conversion),
         )
     return None

@@ -28,7 +28,6 @@ class HalfLanes:
     """Both casts round to nearest even."""
 
     target: CpuTarget
-    lanes: int
 
     def to_bf16(self, value: Val) -> Val:
         """From f32. The CPU's own instruction flushes subnormals."""
@@ -81,16 +80,15 @@ class HalfLanes:
         # Before AVX-512, words cannot be shifted by differing amounts.
         return significand * in_groups(self.target.vector_bytes // 2, _power_of_two, places) + 0x80
 
-    @property
-    def _alternates(self) -> bool:
+    def _alternates(self, value: Val) -> bool:
         """Whether `_half` takes from two registers in turn, which moves nothing far."""
-        return self.target.vector_bytes == 64 and not self.target.is_zen and self.lanes % 64 == 0
+        return self.target.vector_bytes == 64 and not self.target.is_zen and value.lanes % 64 == 0
 
     def _in_order(self, result: Val, source_width: int) -> Val:
         """Undoes the turns that `_half` took."""
-        if not self._alternates:
+        if not self._alternates(result):
             return result
-        order, width = np.arange(self.lanes), source_width
+        order, width = np.arange(result.lanes), source_width
         while width > result.width:
             order = order.reshape(-1, 2, 512 // width).transpose(0, 2, 1).ravel()
             width //= 2
@@ -100,11 +98,12 @@ class HalfLanes:
         """The low (0) or the high (1) half of each element, out of order if `_alternates`."""
         halves = reinterpret(value.bits(), integer(value.width // 2))
         lanes, needed = 512 // halves.width, "avx512vbmi" if halves.width == 8 else "avx512bw"
-        if not self._alternates and (value.lanes % lanes or needed not in self.target.features):
+        alternates = self._alternates(value)
+        if not alternates and (value.lanes % lanes or needed not in self.target.features):
             return shuffle(halves, halves, range(which, halves.lanes, 2))
         registers = [part(halves, start, lanes) for start in range(0, halves.lanes, lanes)]
         pairs = zip(registers[::2], registers[1::2])
-        if self._alternates:
+        if alternates:
             return concatenate([_alternate(list(pair), which) for pair in pairs])
         positions = permutes.opaque(permutes.table(halves.width, range(which, 2 * lanes, 2)))
         return concatenate([permutes.permute_pair(*pair, positions) for pair in pairs])

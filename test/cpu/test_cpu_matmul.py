@@ -4,6 +4,7 @@ import mmap
 import numpy as np
 import pytest
 from cpu_products import TARGETS, Product, integers
+from running import runnable
 
 import narrowfloat as nf
 from narrowfloat.dialect.formats import BUILTIN
@@ -109,6 +110,12 @@ STATIC = [
 def test_static_shapes(layouts, types, sizes, target):
     product = Product(layouts, types, tuple(sizes.items()))
     product.check(target, *product.operands())
+
+
+@pytest.mark.parametrize("target", runnable("x86-64-v4"))
+def test_avx512_without_the_dot_instruction(target):
+    for sizes in shapes(40):
+        DYNAMIC[1].check(target, *DYNAMIC[1].operands(**sizes))
 
 
 @pytest.mark.parametrize("target", TARGETS[:2])
@@ -238,7 +245,9 @@ def test_says_what_it_chose_and_what_is_slow():
     assert "an element at a time" in strided.remarks[0].message
 
 
-@pytest.mark.parametrize("target", ["aarch64", "x86-64", "sapphirerapids", "znver4"])
+@pytest.mark.parametrize(
+    "target", ["aarch64", "x86-64", "skylake-avx512", "sapphirerapids", "znver4"]
+)
 def test_calls_no_conversion_helper(target):
     product = Product("mk,kn->mn", ("bf16", "bf16", "bf16"), (("m", 40), ("n", 70), ("k", 50)))
     assembly = product.compile(target).assembly

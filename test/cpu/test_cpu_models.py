@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cpu_products import Product
-from gfloat_oracle import hard_inputs, rounded
+from gfloat_oracle import all_codes, hard_inputs, rounded
 from running import assert_same_values, runnable
 
 import narrowfloat as nf
@@ -24,10 +24,7 @@ every_avx512_tuning = pytest.mark.parametrize(
 
 def inputs(source, result):
     """Shuffled, so that an element in the wrong lane shows."""
-    if source is f32:
-        x = hard_inputs(result, np.float32)
-    else:
-        x = np.arange(2**source.width).astype(source.code_dtype).view(source.dtype)
+    x = hard_inputs(result, np.float32) if source is f32 else all_codes(source)
     return np.random.default_rng(0).permutation(np.resize(x, max(len(x), 1000)))
 
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from gfloat_oracle import MODES, hard_inputs, rounded, values_of
+from gfloat_oracle import MODES, all_codes, hard_inputs, rounded, values_of
 from running import (
     CPU_TARGETS,
     GPU_TARGETS,
@@ -40,10 +40,6 @@ def policies(format):
         {"overflow": "saturate_inf", "limit": format.max * 0.94},
         {"overflow": "saturate", "rounding": "upward"},
     ]
-
-
-def all_codes(format):
-    return np.arange(2**format.width).astype(format.code_dtype).view(format.array_dtype)
 
 
 def convert_each(target, x, source, casts):
