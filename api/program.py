@@ -71,7 +71,7 @@ class Program:
         """The functions that can be called, by name."""
         self._cached: bytes | None = None
         if isinstance(self._target, CpuTarget):
-            target = self._run_target = kept_to_host(self._target)
+            target = kept_to_host(self._target)
             features = sorted(target.features)
             options = repr((dataclasses.replace(target, features=frozenset()), features, lowering))
             self._key = cache.key_of(bytecode.dump(module), options.encode())
@@ -209,15 +209,17 @@ class Program:
 
     @cached_property
     def _code(self) -> MachineCode:
-        return self._gpu.code if isinstance(self._target, GpuTarget) else self._cpu_code(False)
+        if isinstance(self._target, GpuTarget):
+            return self._gpu.code
+        return self._cpu_code(self._target, with_entries=False)
 
-    def _cpu_code(self, runs_here: bool) -> MachineCode:
+    def _cpu_code(self, target: CpuTarget, with_entries: bool) -> MachineCode:
         with LLVM_LOCK, self._module.context:
             copy = self._lowered().operation.clone(ip=False).operation
-            if runs_here:
+            if with_entries:
                 add_entries(copy, list(self.signatures))
             ToLlvm().run(copy)
-            return MachineCode(translate(copy), self._run_target if runs_here else self._target)
+            return MachineCode(translate(copy), target)
 
     @cached_property
     def _cpu(self) -> CpuExecutable:
@@ -229,7 +231,7 @@ class Program:
         with LLVM_LOCK:
             _require_externals(self._module.operation)
         if (code := self._cached) is None:
-            code = self._cpu_code(True).object_code
+            code = self._cpu_code(kept_to_host(self._target), with_entries=True).object_code
             cache.store(self._key, code)
         return CpuExecutable(code, self.signatures)
 

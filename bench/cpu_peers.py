@@ -12,9 +12,9 @@ import torch
 
 import narrowfloat as nf
 from narrowfloat.dialect.formats import formats_by_dtype
-from narrowfloat.lowering.targets import CPUS, host
+from narrowfloat.lowering.targets import CPUS, host, missing_on_host
 
-HAS_AVX2 = CPUS["x86-64-v3"].features <= host().features
+HAS_AVX2 = not missing_on_host(CPUS["x86-64-v3"])
 # Its Python package brings libraries of the same names as the MLIR bindings'.
 _IREE_COMPILE = Path(sysconfig.get_path("scripts"), "iree-compile")
 _IREE_FLAGS = [

@@ -126,7 +126,7 @@ def _rounded(values: Array, format: FloatFormat, overflow: Overflow) -> Array:
     for start in range(0, flat.size, _BLOCK):
         block = slice(start, start + _BLOCK)
         codes[block] = encode(format, flat[block], overflow=overflow)
-    return (codes if format.dtype is None else codes.view(format.dtype)).reshape(values.shape)
+    return codes.view(format.array_dtype).reshape(values.shape)
 
 
 def _seeded(parameter: Parameter, shape: Shape, random: np.random.Generator) -> Array:

@@ -81,7 +81,7 @@ def test_cached_code_whose_external_function_is_gone(folder):
     text = """func.func private @absent(bf16) -> bf16
       func.func @f(%x: bf16) -> bf16 { %0 = call @absent(%x) : (bf16) -> bf16  return %0 : bf16 }"""
     program = nf.compile(text)
-    cache.store(program._key, program._cpu_code(True).object_code)
+    cache.store(program._key, program._cpu_code(program._target, with_entries=True).object_code)
     with pytest.raises(nf.NarrowError, match="'absent', which nothing in this process defines"):
         run(text)
 
